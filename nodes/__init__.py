@@ -1,0 +1,1 @@
+"""The ComfyUI nodes, one to a file. `extension` lists them."""

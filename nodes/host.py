@@ -1,0 +1,24 @@
+"""What every node needs from ComfyUI, in a form that all supported versions accept."""
+
+import sys
+from typing import Any
+
+from comfy_execution.utils import get_executing_context
+
+CATEGORY = "INT8 Attention"
+
+
+def advanced(widget: Any) -> Any:
+    """Folds an input away under "advanced". ComfyUI 0.3.64 refuses the keyword but ignores the attribute."""
+    widget.advanced = True
+    return widget
+
+
+def send(panel: str, node_id: str | None, payload: dict[str, Any]) -> None:
+    """Sends live data to a node's panel. Scripts that embed ComfyUI have no server to send it through."""
+    server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
+    if server is None:
+        return
+    context = get_executing_context()
+    message = {"node": node_id, "prompt_id": context.prompt_id if context else None, **payload}
+    server.send_sync(f"int8_attention.{panel}", message, server.client_id)

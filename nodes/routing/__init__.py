@@ -1,0 +1,1 @@
+"""Who runs each attention call, and why. Nothing here imports ComfyUI."""

@@ -1,0 +1,47 @@
+import importlib.util
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+TESTS = Path(__file__).resolve().parent
+ROOT = TESTS.parent
+
+# With the checkout on the path, our nodes/ would hide ComfyUI's nodes.py.
+sys.path[:] = [str(TESTS), *(entry for entry in sys.path if Path(entry).resolve() != ROOT)]
+
+spec = importlib.util.spec_from_file_location("int8_attention", ROOT / "__init__.py")
+sys.modules["int8_attention"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["int8_attention"])
+
+from host import comfyui, models  # noqa: E402
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(scope="session")
+def comfy(tmp_path_factory):
+    if comfyui.find() is None:
+        pytest.skip("ComfyUI was not found: set COMFYUI_PATH")
+    return comfyui.load(tmp_path_factory.mktemp("comfy"))
+
+
+@pytest.fixture(scope="session")
+def flux(comfy):
+    return models.tiny("flux")
+
+
+@pytest.fixture(scope="session")
+def wan(comfy):
+    return models.tiny("wan")
+
+
+@pytest.fixture(scope="session")
+def sd15(comfy):
+    return models.tiny("sd15")

@@ -1,0 +1,1 @@
+"""Real ComfyUI and models with random weights, for tests."""
