@@ -1,0 +1,34 @@
+"""The `int8-attention` command."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from . import command, doctor, output
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="int8-attention")
+    commands = parser.add_subparsers(required=True, dest="command")
+
+    benchmark = commands.add_parser("benchmark", help="check and time the kernel beside its peers")
+    command.add_arguments(benchmark)
+    benchmark.set_defaults(run=command.run)
+
+    report = commands.add_parser("report", help="write Markdown and figures from a benchmark's JSON, with no GPU")
+    report.add_argument("results", type=Path, help=f"a {output.RESULTS_FILE}")
+    report.add_argument("--output", type=Path, metavar="FOLDER", help="default: the folder of the results")
+    report.set_defaults(run=_report)
+
+    commands.add_parser("doctor", help="check this machine, for a bug report").set_defaults(run=lambda _: doctor.run())
+
+    arguments = parser.parse_args(argv)
+    try:
+        return arguments.run(arguments)
+    except (ValueError, OSError) as error:
+        parser.exit(2, f"{parser.prog} {arguments.command}: {error}\n")
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    print(output.render(output.read(arguments.results), arguments.output or arguments.results.parent))
+    return 0

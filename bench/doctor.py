@@ -1,0 +1,65 @@
+"""`int8-attention doctor`: can the kernel run here, and if not, what to do."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from .. import kernel
+from .contenders import describe
+from .machine import describe_card, versions
+
+ADVICE = "Update the NVIDIA driver; if it still fails, file a bug report with this output."
+
+Finding = tuple[str, str, bool]  # What was looked at, what was found, and whether that is good.
+
+
+def run() -> int:
+    """Print the findings. The exit code is 0 if the kernel works on every GPU."""
+    healthy = True
+    for name, found, good in _findings():
+        print(f"{name + ':':<22}{'' if good else 'FAIL: '}{found}", flush=True)
+        healthy &= good
+    print("The kernel works on this machine." if healthy else "Where the kernel fails, the nodes use stock attention.")
+    return int(not healthy)
+
+
+def _findings() -> Iterator[Finding]:
+    for name, value in (versions() | kernel.environment()).items():
+        yield name, value, True
+    yield "cache access", _cache_access(kernel.cache_directory()), True
+    if not torch.cuda.is_available():
+        yield from _check(torch.device("cpu"))
+        return
+    for index in range(torch.cuda.device_count()):
+        device = torch.device("cuda", index)
+        yield f"GPU {index}", describe_card(device), True
+        yield from _check(device)
+
+
+def _check(device: torch.device) -> Iterator[Finding]:
+    try:
+        yield "kernel", kernel.kernel_name(device), True
+    except kernel.KernelUnavailable as reason:
+        yield "kernel", str(reason), False
+        return
+    for precision in kernel.PRECISIONS:
+        name = f"self-check {precision}"
+        try:
+            yield name, f"PASS, {kernel.self_check(device, precision):.2%} error", True
+        except kernel.KernelUnavailable as reason:
+            yield name, str(reason), False
+        except torch.OutOfMemoryError:
+            yield name, "The GPU is out of memory. Close the programs that use it and try again.", False
+        except RuntimeError as error:
+            yield name, f"{describe(error)}. {ADVICE}", False
+
+
+def _cache_access(folder: Path) -> str:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder):
+            return "writable"
+    except OSError as error:
+        return f"not writable ({error.strerror}), so every start compiles again. Fix that folder's permissions."

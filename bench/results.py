@@ -1,0 +1,125 @@
+"""What a benchmark measured, and its JSON form."""
+
+import json
+import statistics
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+import numpy
+
+from .shapes import Shape
+
+FORMAT = "int8-attention-benchmark"
+VERSION = 1
+
+# An approximate kernel (sparse, or 4-bit) makes another trade: it is timed whatever its error, and never ranked.
+Kind = Literal["ours", "dense", "approximate"]
+Status = Literal["PASS", "FAIL", "APPROX", "SKIP", "OOM", "ERROR"]
+
+
+@dataclass
+class Errors:
+    max_abs: float
+    mean_abs: float
+    p99_abs: float
+    cosine: float
+    relative_l2: float
+    worst_head_l2: float
+
+
+@dataclass
+class Timing:
+    samples_ms: list[float]
+    mean_ms: float
+    p50_ms: float
+    p95_ms: float
+    deviation_ms: float
+    host_us: float
+
+    @classmethod
+    def of(cls, samples_ms: list[float], host_us: list[float]) -> "Timing":
+        p50, p95 = numpy.percentile(samples_ms, [50, 95]).tolist()
+        mean, deviation = statistics.fmean(samples_ms), statistics.pstdev(samples_ms)
+        return cls(samples_ms, mean, p50, p95, deviation, statistics.median(host_us))
+
+
+@dataclass
+class Cell:
+    """One kernel on one shape. It has a timing only if its result was accepted."""
+
+    name: str
+    kind: Kind
+    status: Status = "SKIP"
+    detail: str = ""
+    errors: Errors | None = None
+    timing: Timing | None = None
+    peak_bytes: int | None = None
+    stages_ms: dict[str, float] = field(default_factory=dict)
+    unfused_ms: float | None = None
+
+
+@dataclass
+class Row:
+    shape: Shape
+    dtype: str
+    cells: list[Cell]
+
+    @property
+    def title(self) -> str:
+        return f"{self.shape.name} {self.dtype}"
+
+    def tops(self, timing: Timing) -> float:
+        return self.shape.operations / timing.p50_ms / 1e9
+
+    def fastest_peer(self) -> tuple[str, Timing] | None:
+        timed = [(cell.name, cell.timing) for cell in self.cells if cell.kind == "dense" and cell.timing]
+        return min(timed, key=lambda peer: peer[1].p50_ms, default=None)
+
+
+@dataclass
+class FirstCall:
+    name: str
+    path: str
+    cold: bool
+    seconds: float
+
+
+@dataclass
+class Results:
+    machine: dict[str, str]
+    baseline: str
+    absent: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    first_calls: list[FirstCall] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
+
+    def to_json(self) -> str:
+        return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, allow_nan=False)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Results":
+        """Raises ValueError, saying why, for anything but this version's benchmark results."""
+        try:
+            stored = json.loads(text)
+        except ValueError as error:
+            raise ValueError(f"it is not JSON ({error})") from error
+        if not isinstance(stored, dict) or stored.pop("format", None) != FORMAT:
+            raise ValueError("it does not hold benchmark results")
+        if (version := stored.pop("version", None)) != VERSION:
+            raise ValueError(f"it has version {version}, and this release reads version {VERSION}")
+        try:
+            first_calls = [FirstCall(**call) for call in stored["first_calls"]]
+            rows = [Row(Shape(**r["shape"]), r["dtype"], [_cell(**c) for c in r["cells"]]) for r in stored["rows"]]
+            return cls(**stored | {"first_calls": first_calls, "rows": rows})
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"it is damaged ({error!r})") from error
+
+
+def passed(rows: list[Row]) -> bool:
+    """Our kernel ran at least once, and never crashed or gave a wrong result."""
+    statuses = {cell.status for row in rows for cell in row.cells if cell.kind == "ours"}
+    return "PASS" in statuses and not statuses & {"FAIL", "ERROR"}
+
+
+def _cell(errors: dict[str, Any] | None, timing: dict[str, Any] | None, **rest: Any) -> Cell:
+    return Cell(errors=Errors(**errors) if errors else None, timing=Timing(**timing) if timing else None, **rest)
