@@ -1,0 +1,33 @@
+"""INT8 attention for NVIDIA GPUs. Needs only torch: the CUDA sources are compiled on first use."""
+
+from .call_forms import int8_attention, int8_attention_forward
+from .cards import environment, kernel_name
+from .config import MAX_HEAD_DIM, PRECISIONS, TARGETS
+from .dispatch import attention
+from .errors import AttentionError, KernelUnavailable
+from .exact import exact_attention
+from .jit.cache import cache_directory, set_cache_directory
+from .reference import reference_attention
+from .selfcheck import self_check
+from .speed_rule import is_faster
+from .stages import record_stages
+
+__all__ = [
+    "MAX_HEAD_DIM",
+    "PRECISIONS",
+    "TARGETS",
+    "AttentionError",
+    "KernelUnavailable",
+    "attention",
+    "cache_directory",
+    "environment",
+    "exact_attention",
+    "int8_attention",
+    "int8_attention_forward",
+    "is_faster",
+    "kernel_name",
+    "record_stages",
+    "reference_attention",
+    "self_check",
+    "set_cache_directory",
+]

@@ -1,0 +1,138 @@
+"""From architecture, head dim and precision to tiles and buffer sizes. Pure: no torch, no CUDA."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+
+PRECISIONS = ("fast", "accurate")
+MAX_HEAD_DIM = 256
+QUERY_TILE = 64
+STATISTICS_THREADS = 512
+
+# The most shared memory that one block may ask for, in KiB.
+SHARED_KIB = {
+    "sm_75": 64,
+    "sm_80": 163,
+    "sm_86": 99,
+    "sm_89": 99,
+    "sm_90": 227,
+    "sm_100": 227,
+    "sm_120": 99,
+    "sm_121": 99,
+}
+TARGETS = tuple(SHARED_KIB)
+
+
+def ceil_div(value: int, step: int) -> int:
+    return -(-value // step)
+
+
+def round_up(value: int, step: int) -> int:
+    return ceil_div(value, step) * step
+
+
+def capability_of(target: str) -> int:
+    return int(target.removeprefix("sm_"))
+
+
+def target_for(capability: int) -> str | None:
+    """The tuning for a card of compute capability `capability` (89 for 8.9), or None if it is too old."""
+    if f"sm_{capability}" in SHARED_KIB:
+        return f"sm_{capability}"
+    if capability < 75:
+        return None
+    # Every other card has at least this one's shared memory and instructions.
+    return "sm_86"
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """One tiling. The byte counts reach CUDA as definitions, where static assertions hold the structs to them."""
+
+    target: str
+    head_dim: int
+    fast: bool
+    wgmma: bool
+    warps: int  # that compute; the wgmma loop adds a producer warpgroup
+    slabs: int  # 16-row slabs of queries per warp
+    block_n: int  # keys per tile
+    stages: int
+    blocks_per_sm: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.target} {'wgmma' if self.wgmma else 'mma.sync'}"
+
+    @property
+    def quantize_threads(self) -> int:
+        return 4 * self.block_n
+
+    @property
+    def qk_dim(self) -> int:
+        return round_up(self.head_dim, 32)
+
+    @property
+    def v_dim(self) -> int:
+        return round_up(self.head_dim, 16)
+
+    @property
+    def block_m(self) -> int:
+        return 16 * self.slabs * self.warps
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps + 128 * self.wgmma
+
+    @property
+    def head_bytes(self) -> int:
+        return 8 * 4 * self.qk_dim + 128
+
+    @property
+    def query_tile_bytes(self) -> int:
+        return QUERY_TILE * (self.qk_dim + self._seed_bytes + 4)
+
+    @property
+    def key_tile_bytes(self) -> int:
+        return self.block_n * (self.qk_dim + self._seed_bytes + self.v_dim * (1 if self.fast else 2)) + 128
+
+    @property
+    def shared_bytes(self) -> int:
+        queries_and_barriers = 2 * self.block_m // QUERY_TILE * self.query_tile_bytes + 128
+        return self.stages * self.key_tile_bytes + queries_and_barriers * self.wgmma
+
+    @property
+    def _seed_bytes(self) -> int:
+        return 16 if self.wgmma else 4
+
+
+@cache
+def choose_tiles(target: str, head_dim: int, precision: str) -> Tiles:
+    """The first tiling, in order of preference, that fits the target's shared memory."""
+    fast = precision == "fast"
+    # Past 128 channels the output does not fit the registers of three warpgroups.
+    if target == "sm_90" and head_dim <= 128:
+        candidates = [Tiles(target, head_dim, fast, True, 12, 1, 128, stages, 1) for stages in (4, 3)]
+    else:
+        candidates = [Tiles(target, head_dim, fast, False, 8, 1, block_n, 2, 1) for block_n in (64, 32)]
+    return next(tiles for tiles in candidates if tiles.shared_bytes <= 1024 * SHARED_KIB[target])
+
+
+def heads_per_launch(heads: int, head_bytes: int, q_bytes: int, head_blocks: int, resident: int, keys: int) -> int:
+    """How many key heads share the scratch memory at a time.
+
+    It should stay within a quarter of Q's size, or 64 MiB, and gets more only where that would cost over 2% of the time.
+    """
+
+    def time(count: int) -> int:
+        # In the time that a block takes per key: each wave of blocks takes all keys, and a round of launches 2000.
+        rounds = [(heads // count, count), (heads % count > 0, heads % count)]
+        return sum(repeats * (ceil_div(size * head_blocks, resident) * keys + 2000) for repeats, size in rounds)
+
+    most = max(1, max(q_bytes // 4, 64 << 20) // head_bytes)
+    while most < heads:
+        best = min(range(most, most // 2, -1), key=time)
+        if time(best) <= 1.02 * time(heads):
+            return best
+        most += max(1, most // 4)
+    return heads

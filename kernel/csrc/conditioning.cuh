@@ -1,0 +1,77 @@
+// From a head's statistics to a factor and a shift for each channel. One warp works them out, once per block.
+#pragma once
+
+#include "numeric.cuh"
+
+constexpr int kChannelsPerLane = QK_DIM / 32;
+
+struct alignas(16) Conditioning {
+    float mean[QK_DIM];       // a value becomes (value * headroom - mean) * gain
+    float gain[QK_DIM];       // 0 past the head dim
+    float direction[QK_DIM];  // of Q's mean
+    float size;               // for Q and K the norm of Q's mean; for V the widest spread
+};
+
+// log2 of each channel's spread over the geometric mean of all. Returns the widest spread.
+__device__ inline float relative_levels(const float* spread, float lowest, float (&level)[kChannelsPerLane]) {
+    const int lane = threadIdx.x % 32;
+    float widest = kTiny, sum = 0.0f;
+    UNROLL for (int i = 0; i < kChannelsPerLane; ++i) {
+        level[i] = fmaxf(spread[32 * i + lane], kTiny);
+        widest = fmaxf(widest, level[i]);
+    }
+    widest = lanes_max<32>(widest);
+    UNROLL for (int i = 0; i < kChannelsPerLane; ++i) {
+        level[i] = fmaxf(fast_log2(level[i] * reciprocal(widest)), -10.0f);
+        if (32 * i + lane < HEAD_DIM) sum += level[i];
+    }
+    sum = lanes_sum<32>(sum);
+    UNROLL for (int i = 0; i < kChannelsPerLane; ++i) level[i] = fmaxf(level[i] - sum * (1.0f / HEAD_DIM), lowest);
+    return widest;
+}
+
+// Scaling a channel up in Q and down in K changes no score, and evens out the two rounding errors.
+__device__ inline void condition_scores(const Head& head, int role, Conditioning& out) {
+    const int lane = threadIdx.x % 32;
+    float q_level[kChannelsPerLane], k_level[kChannelsPerLane], q_mean[kChannelsPerLane], own_mean[kChannelsPerLane];
+    UNROLL for (int i = 0; i < kChannelsPerLane; ++i) {
+        q_mean[i] = head.mean[kQuery][32 * i + lane];
+        own_mean[i] = head.mean[role][32 * i + lane];
+    }
+    relative_levels(head.spread[kQuery], -4.0f, q_level);
+    relative_levels(head.spread[kKey], -4.0f, k_level);
+
+    float largest = kTiny, squares = 0.0f;
+    UNROLL for (int i = 0; i < kChannelsPerLane; ++i) {
+        const u32 channel = 32 * i + lane;
+        const float sign = channel >= HEAD_DIM ? 0.0f : channel * channel * channel % 257 % 2 ? -1.0f : 1.0f;
+        const float balance = clamp(0.5f * (k_level[i] - q_level[i]), -4.0f, 4.0f);
+        out.mean[channel] = own_mean[i];
+        out.gain[channel] = sign * fast_exp2(role == kQuery ? balance : -balance);
+        q_mean[i] *= sign * fast_exp2(balance);
+        largest = fmaxf(largest, fabsf(q_mean[i]));
+    }
+    largest = lanes_max<32>(largest);
+    UNROLL for (int i = 0; i < kChannelsPerLane; ++i) {
+        q_mean[i] *= reciprocal(largest);
+        squares = fmaf(q_mean[i], q_mean[i], squares);
+    }
+    squares = fmaxf(lanes_sum<32>(squares), 1.0f);
+    UNROLL for (int i = 0; i < kChannelsPerLane; ++i) out.direction[32 * i + lane] = q_mean[i] * rsqrtf(squares);
+    if (lane == 0) out.size = largest * (squares * rsqrtf(squares));
+}
+
+// With `publish`, also stores what the epilogue needs to undo it.
+__device__ inline void condition_values(Head& head, bool publish, Conditioning& out) {
+    const int lane = threadIdx.x % 32;
+    float level[kChannelsPerLane], mean[kChannelsPerLane];
+    UNROLL for (int i = 0; i < kChannelsPerLane; ++i) mean[i] = head.mean[kValue][32 * i + lane];
+    const float widest = relative_levels(head.spread[kValue], -1.0f, level);
+    UNROLL for (int i = 0; i < kChannelsPerLane; ++i) {
+        const int channel = 32 * i + lane;
+        out.mean[channel] = mean[i];
+        out.gain[channel] = channel < HEAD_DIM ? fast_exp2(-level[i]) : 0.0f;
+        if (publish) head.out_gain[channel] = fast_exp2(level[i]), head.out_mean[channel] = mean[i];
+    }
+    if (lane == 0) out.size = widest;
+}

@@ -1,0 +1,167 @@
+// Online softmax and the output of one slab of 16 query rows. A thread holds two rows, eight apart.
+#pragma once
+
+#include "masking.cuh"
+
+constexpr int kOutputs = V_DIM / 2;
+constexpr int kWeightWords = BLOCK_N / (FAST ? 8 : 4);
+
+// The reference of a row may lag its maximum by this many powers of two, so the output is rarely rescaled.
+constexpr float kSlack = FAST ? 20.0f : 4.0f;
+constexpr float kLogFullByte = 7.994353436858858f;  // log2(255)
+constexpr float kLogHalfWeight = 10.0f;             // keeps small fp16 weights normal
+// Products of bytes are read as multiples of 2^-149; this lifts them back into range.
+constexpr float kLift = 0x1p100f;
+
+struct Slab {
+    float out[kOutputs] = {};
+    float reference[2] = {-kFloatMax, -kFloatMax};
+    float total[2] = {};       // of this thread's weights
+    float lifted[2] = {};      // the same in the output's units, to take V's zero point out again
+    float tile_max[2];         // of the current tile
+    float q_scale[2];
+    float inverse_top;         // of the head's largest V scale
+
+    __device__ void start(const QueryTile& tile, int row, const Head& head) {
+        UNROLL for (int r = 0; r < 2; ++r) q_scale[r] = tile.scale[row + 8 * r];
+        inverse_top = reciprocal(__uint_as_float(head.top_v_scale));
+    }
+
+    // From scores, which are the bits of kMagic plus an integer, to the A operand of PV.
+    template <typename ApplyMasks>
+    __device__ void weigh(u32 (&weights)[kWeightWords], const u32 (&scores)[kScores], const QuarterScales& scales,
+                          bool masked, ApplyMasks apply) {
+        // An element's logit lies (x - peak) * slope below the thread's largest, `top`.
+        float x[kScores], peak[2], slope[2], top[2];
+        UNROLL for (int i = 0; i < kScores; ++i) x[i] = __uint_as_float(scores[i]);
+        UNROLL for (int r = 0; r < 2; ++r) slope[r] = clamp(q_scale[r] * scales.k_scale, 0x1p-100f, 0x1p100f);
+        if (masked) {
+            UNROLL for (int i = 0; i < kScores; ++i) x[i] = (x[i] - kMagic) * slope[i / 2 % 2];
+            apply(x);
+            UNROLL for (int r = 0; r < 2; ++r) {
+                float largest = -kFloatMax;
+                UNROLL for (int key = 0; key < kQuarter; ++key) largest = fmaxf(largest, x[score_index(r, key)]);
+                UNROLL for (int key = 0; key < kQuarter; ++key) x[score_index(r, key)] -= largest;
+                top[r] = largest + scales.log_share, peak[r] = 0.0f, slope[r] = 1.0f;
+            }
+        } else {
+            UNROLL for (int r = 0; r < 2; ++r) {
+                int largest = 0;
+                UNROLL for (int key = 0; key < kQuarter; ++key) largest = max(largest, int(scores[score_index(r, key)]));
+                peak[r] = __int_as_float(largest);
+                top[r] = fmaf(peak[r] - kMagic, slope[r], scales.log_share);
+                // A steeper slope would magnify the rounding of peak * slope; a score's last bit is noise anyway.
+                slope[r] = fminf(slope[r], 0.25f);
+            }
+        }
+        UNROLL for (int r = 0; r < 2; ++r) tile_max[r] = lanes_max<4>(top[r]);
+        if constexpr (!FAST) follow_maximum();
+
+        const float ratio = v_ratio(scales);
+        UNROLL for (int r = 0; r < 2; ++r) {
+            const float level = FAST ? top[r] - tile_max[r] + kLogFullByte
+                                     : top[r] - reference[r] + (kLogHalfWeight + fast_log2(ratio));
+            top[r] = fmaf(-peak[r], slope[r], level);
+        }
+        LAB_BEFORE_EXP
+        float sum[2] = {};
+        UNROLL for (int word = 0; word < kWeightWords; ++word) {
+            constexpr int kPerWord = FAST ? 4 : 2;
+            const int r = word % 2;
+            float p[kPerWord];
+#if LAB_POLY
+            if (FAST && word % (kWeightWords / LAB_POLY) == 0) {
+                u32 h[2];
+                UNROLL for (int i = 0; i < 4; ++i) p[i] = __saturatef(fmaf(x[score_index(r, word / 2 * 4 + i)], slope[r], top[r]));
+                UNROLL for (int i = 0; i < 2; ++i) {
+                    h[i] = pack_halves(p[2 * i], p[2 * i + 1]);
+                    asm("{ .reg .b32 c, d, e; mov.b32 c, 0x38003800; mov.b32 d, 0x34003400; mov.b32 e, 0x64006400; fma.rn.f16x2 %0, %0, %0, c; fma.rn.f16x2 %0, %0, %0, d; fma.rn.f16x2 %0, %0, %0, e; }" : "+r"(h[i]));
+                }
+                weights[word] = __byte_perm(h[0], h[1], 0x6420);
+                continue;
+            }
+#endif
+            UNROLL for (int i = 0; i < kPerWord; ++i) {
+                p[i] = LAB_EXP(fmaf(x[score_index(r, word / 2 * kPerWord + i)], slope[r], top[r]));
+            }
+            if constexpr (FAST) weights[word] = pack_weights(p[0], p[1], p[kPerWord - 2], p[kPerWord - 1]);
+            else weights[word] = pack_halves(p[0], p[1]), sum[r] += p[0] + p[1];
+        }
+        if constexpr (!FAST) {
+            UNROLL for (int r = 0; r < 2; ++r) total[r] = fmaf(sum[r], reciprocal(ratio), total[r]);
+        }
+    }
+
+    // Byte weights count against their tile's maximum: gives the factor for this tile's product with V.
+    __device__ void account(float (&factor)[2], const u32 (&weights)[kWeightWords], const QuarterScales& scales) {
+        follow_maximum();
+        UNROLL for (int r = 0; r < 2; ++r) {
+            u32 bytes = 0;
+            UNROLL for (int word = r; word < kWeightWords; word += 2) bytes = add_bytes(weights[word], bytes);
+            const float weight = fast_exp2(tile_max[r] - reference[r]);
+            factor[r] = weight * (v_ratio(scales) * kLift);
+            total[r] = fmaf(float(bytes), weight * scales.inverse_share, total[r]);
+            lifted[r] = fmaf(float(bytes) * 0x1p-71f, factor[r], lifted[r]);
+        }
+    }
+
+    template <int kCount>
+    __device__ void gather(int first, const u32 (&product)[kCount], const float (&factor)[2]) {
+        UNROLL for (int i = 0; i < kCount; ++i) {
+            out[first + i] = fmaf(__uint_as_float(product[i]), factor[i / 2 % 2], out[first + i]);
+        }
+    }
+
+    // `query` is the thread's first row.
+    __device__ void store(const Buffers& buffers, const Problem& problem, const WorkItem& item, int query) {
+        const Head& head = head_record(buffers, item.head);
+        const u32 heads = problem.kv_heads * problem.group, flat = problem.first_head * problem.group + item.query_head;
+        const int quad = threadIdx.x % 4;
+        u16* row[2];
+        float zero[2], factor[2], keep[2];
+        UNROLL for (int r = 0; r < 2; ++r) {
+            row[r] = buffers.out + ((i64(flat / heads) * problem.queries + query + 8 * r) * heads + flat % heads) * HEAD_DIM;
+            const float sum = lanes_sum<4>(total[r]);
+            zero[r] = FAST ? lanes_sum<4>(lifted[r]) * (kValueZero * 0x1p-78f) : 0.0f;
+            factor[r] = sum == 0.0f ? 0.0f : (FAST ? 0x1p49f : 1.0f) * reciprocal(sum);
+            // A fully masked row gives zeros, and a query that is not finite gives NaN.
+            keep[r] = fmaf(q_scale[r], 0.0f, sum == 0.0f ? 0.0f : 1.0f / kVHeadroom);
+        }
+        const float top = __uint_as_float(head.top_v_scale);
+        UNROLL for (int block = 0; block < V_DIM / 16; ++block) {
+            const int channel = 16 * block + 4 * quad;
+            alignas(16) float gain[4], mean[4];
+            *reinterpret_cast<float4*>(gain) = __ldg(reinterpret_cast<const float4*>(head.out_gain + channel));
+            *reinterpret_cast<float4*>(mean) = __ldg(reinterpret_cast<const float4*>(head.out_mean + channel));
+            UNROLL for (int r = 0; r < 2; ++r) {
+                float y[4];
+                UNROLL for (int i = 0; i < 4; ++i) {
+                    const float steps = (out[8 * block + score_index(r, i)] - zero[r]) * factor[r];
+                    y[i] = fmaf(steps, top * gain[i], mean[i]) * keep[r];
+                }
+                const uint2 packed = {pack_output(y[0], y[1]), pack_output(y[2], y[3])};
+                if (query + 8 * r >= problem.queries) continue;
+                if constexpr (HEAD_DIM % 4 == 0) {
+                    if (HEAD_DIM == V_DIM || channel < HEAD_DIM) *reinterpret_cast<uint2*>(row[r] + channel) = packed;
+                } else {
+                    UNROLL for (int i = 0; i < 4; ++i) {
+                        if (channel + i < HEAD_DIM) row[r][channel + i] = (i < 2 ? packed.x : packed.y) >> i % 2 * 16;
+                    }
+                }
+            }
+        }
+    }
+
+private:
+    __device__ float v_ratio(const QuarterScales& scales) const { return fmaxf(scales.v_scale * inverse_top, 0x1p-60f); }
+
+    __device__ void follow_maximum() {
+        const bool behind = tile_max[0] - reference[0] > kSlack || tile_max[1] - reference[1] > kSlack;
+        if (!__any_sync(kWholeWarp, behind)) return;
+        UNROLL for (int r = 0; r < 2; ++r) {
+            const float ahead = fmaxf(reference[r], tile_max[r]), shrink = fast_exp2(reference[r] - ahead);
+            reference[r] = ahead, total[r] *= shrink, lifted[r] *= shrink;
+            UNROLL for (int i = 0; i < kOutputs / 2; ++i) out[score_index(r, i)] *= shrink;
+        }
+    }
+};

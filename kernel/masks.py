@@ -1,0 +1,83 @@
+"""Masks in one form, and which keys they leave alive."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .config import round_up
+
+# An additive entry this far below its row's largest counts as masked; -10000 is a common padding value.
+MASKED_BELOW = 9000.0
+
+
+def compact(mask: Tensor) -> Tensor:
+    """A view with four axes, in which every broadcast axis has size 1."""
+    mask = mask[(None,) * (4 - mask.dim())]
+    if 0 in mask.stride():
+        mask = mask[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in mask.stride())]
+    return mask
+
+
+def without_future_keys(
+    k: Tensor, v: Tensor, mask: Tensor | None, queries: int
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Views without the keys that no query of a causal call reaches."""
+    return k[:, :, :queries], v[:, :, :queries], None if mask is None else compact(mask)[..., :queries]
+
+
+def is_dense(mask: Tensor, group: int) -> bool:
+    """Whether the queries that share a key head (`group` heads do) can differ in their row of a compact mask."""
+    return mask.shape[2] > 1 or (group > 1 and mask.shape[1] > 1)
+
+
+def live_keys(mask: Tensor, group: int) -> Tensor:
+    """True where some query attends to the key: [batch or 1, key heads or 1, 1, keys or 1] from a compact mask."""
+    if mask.dtype != torch.bool:
+        mask = mask >= (mask.amax(3, keepdim=True) - MASKED_BELOW).clamp(min=torch.finfo(mask.dtype).min)
+    live = mask.any(2, keepdim=True)
+    return live.unflatten(1, (-1, group)).any(2) if live.shape[1] > 1 else live
+
+
+def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    if mask.dtype == torch.bool:
+        return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -torch.inf)
+    return mask.to(dtype)
+
+
+@dataclass(frozen=True)
+class KernelMasks:
+    """A mask as the kernels read it."""
+
+    entries: Tensor | None = None  # for the main loop
+    keys: Tensor | None = None  # for quantization: one row per key head, which says what is alive
+    dense: bool = False
+    addresses: tuple[int, int] = (0, 0)
+
+
+NO_MASK = KernelMasks()
+
+
+def for_kernel(mask: Tensor | None, group: int) -> KernelMasks:
+    if mask is None:
+        return NO_MASK
+    entries = keys = compact(mask)
+    dense = is_dense(entries, group)
+    if dense:
+        keys, entries = live_keys(entries, group), _in_whole_vectors(entries)
+    return KernelMasks(entries, keys, dense, (entries.data_ptr(), keys.data_ptr()))
+
+
+def _in_whole_vectors(mask: Tensor) -> Tensor:
+    """The main loop reads eight entries at a time: a mask whose rows do not allow that is copied."""
+    keys = mask.shape[3]
+    odd_rows = any(size > 1 and stride % 8 for size, stride in zip(mask.shape[:3], mask.stride()))
+    if keys % 8 == 0 and mask.stride(3) == 1 and not odd_rows and mask.data_ptr() % 16 == 0:
+        return mask
+    if keys == 1:
+        return mask.expand(-1, -1, -1, 8).contiguous()[..., :1]
+    padded = mask.new_zeros((*mask.shape[:3], round_up(keys, 8)))
+    padded[..., :keys] = mask
+    return padded

@@ -1,0 +1,123 @@
+"""The launches of one call, worked out once per shape."""
+
+from __future__ import annotations
+
+import math
+import struct
+
+import torch
+from torch import Tensor
+
+from . import masks
+from .cards import Card
+from .config import QUERY_TILE, ceil_div, heads_per_launch
+from .errors import AttentionError
+from .jit.driver import Parameter, addresses
+from .quantization import logit_unit
+from .stages import mark, recording
+from .variants import MASK_CODES, Variant
+
+# As in layout.cuh.
+_BUFFERS = struct.Struct("<8Qfi")
+_PROBLEM = struct.Struct("<22q9i2f4x")
+
+MAX_TOKENS = 2**30
+MAX_BLOCKS = 2**31 - 1
+
+
+def check_limits(q: Tensor, k: Tensor) -> None:
+    """The kernels count tokens, heads and blocks in 32 bits."""
+    batch, heads, queries, _ = q.shape
+    for name, what, count, limit in (
+        ("q", "queries for one key head", heads // k.shape[1] * queries, MAX_TOKENS),
+        ("k", "keys", k.shape[2], MAX_TOKENS),
+        ("q", "blocks to launch", batch * heads * (ceil_div(queries, 32) + ceil_div(k.shape[2], 16) + 24), MAX_BLOCKS),
+    ):
+        if count > limit:
+            raise AttentionError(f"{name} gives {count} {what}; the limit is {limit}", name)
+
+
+def _strides(tensor: Tensor | None) -> list[int]:
+    """The stride of an axis of size 1 means nothing, and 0 broadcasts it."""
+    if tensor is None:
+        return [0] * 4
+    return [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride())]
+
+
+class Plan:
+    """Serves every call with these shapes, strides and options. Masks come from `masks.for_kernel`."""
+
+    def __init__(
+        self, card: Card, variant: Variant, q: Tensor, k: Tensor, v: Tensor, mask: masks.KernelMasks, scale: float
+    ) -> None:
+        tiles, kernels = variant.tiles, card.load(variant)
+        batch, heads, queries, dim = q.shape
+        kv_heads, keys = k.shape[1:3]
+        group = heads // kv_heads
+        query_blocks = ceil_div(queries, tiles.block_m)
+        query_tiles, key_tiles = query_blocks * tiles.block_m // QUERY_TILE, ceil_div(keys, tiles.block_n)
+        query_bytes, key_bytes = group * query_tiles * tiles.query_tile_bytes, key_tiles * tiles.key_tile_bytes
+        resident = card.multiprocessors * tiles.blocks_per_sm
+        per_launch = heads_per_launch(
+            batch * kv_heads, query_bytes + key_bytes, 2 * q.numel(), group * query_blocks, resident, keys
+        )
+        query_tiles_at = per_launch * tiles.head_bytes
+        key_tiles_at = query_tiles_at + per_launch * query_bytes
+
+        self._mask_strides = _strides(mask.entries) + _strides(mask.keys)
+        self._card = card
+        self._scratch_bytes = key_tiles_at + per_launch * key_bytes
+        self._out = (q.shape, (queries * heads * dim, dim, heads * dim, 1))
+        self._rows_align = dim % 8 == 0 and all(
+            t.stride(3) == 1 and not any(stride % 8 for stride in _strides(t)[:3]) for t in (q, k, v)
+        )
+        self._launches = []
+        strides = _strides(q) + _strides(k) + _strides(v) + self._mask_strides
+        quantize_jobs = 2 * key_tiles + group * ceil_div(query_tiles * QUERY_TILE, tiles.block_n)
+        for first in range(0, batch * kv_heads, per_launch):
+            count = min(per_launch, batch * kv_heads - first)
+            problem = _PROBLEM.pack(
+                *strides,
+                *(query_tiles_at, key_tiles_at),
+                *(kv_heads, group, queries, keys),
+                *(query_tiles, key_tiles, first, count),
+                MASK_CODES[None if mask.keys is None else mask.keys.dtype],
+                *(logit_unit(scale, tiles.qk_dim), math.copysign(1, scale)),
+            )
+            items = count * group * query_blocks
+            steps = (
+                ("statistics", kernels.statistics, count * 3 * tiles.qk_dim // 32),
+                ("quantize", kernels.quantize, count * quantize_jobs),
+                ("attention", kernels.attend, min(items, resident) if tiles.wgmma else items),
+            )
+            self._launches.append((Parameter(problem), steps))
+
+    def fits(self, mask: masks.KernelMasks) -> bool:
+        return _strides(mask.entries) + _strides(mask.keys) == self._mask_strides
+
+    def run(self, q: Tensor, k: Tensor, v: Tensor, mask: masks.KernelMasks, k_range: float | Tensor | None) -> Tensor:
+        device = self._card.device
+        out = q.new_empty_strided(*self._out)
+        scratch = q.new_empty(self._scratch_bytes // 2)
+        q_at, k_at, v_at = q.data_ptr(), k.data_ptr(), v.data_ptr()
+        range_at, range_value = (k_range.data_ptr(), 1.0) if isinstance(k_range, Tensor) else (0, k_range or 1.0)
+        aligned = self._rows_align and not (q_at | k_at | v_at) % 16
+        buffers = Parameter(
+            _BUFFERS.pack(
+                q_at, k_at, v_at, out.data_ptr(), *mask.addresses, range_at, scratch.data_ptr(), range_value, aligned
+            )
+        )
+        # The public call builds a Stream object, which takes longer than a launch.
+        stream = torch._C._cuda_getCurrentRawStream(device.index)
+        stages = recording.stages
+        with self._card.context:
+            for problem, steps in self._launches:
+                parameters = addresses(buffers, problem)
+                for name, function, blocks in steps:
+                    if stages is None:
+                        function.launch(blocks, stream, parameters)
+                    else:
+                        start = mark(device)
+                        function.launch(blocks, stream, parameters)
+                        stages.append((name, start, mark(device)))
+        return out

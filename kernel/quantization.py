@@ -1,0 +1,169 @@
+"""How one key head, with the query heads that share it, becomes integers. csrc/quantize.cu does the same."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .checks import FLOAT32_MAX
+from .config import Tiles, round_up
+
+SAMPLES = 256
+TINY = 2.0**-126
+# Inputs shrink by these powers of two first, so that no sum of finite values overflows.
+QK_HEADROOM = 2.0**-16
+V_HEADROOM = 2.0**-10
+# A score is the sum of an integer product and a bias, each below this, so that it fits a float's mantissa.
+SCORE_LIMIT = 2.07e6
+# The finest step of a query is the norm of Q's mean over this.
+MEAN_STEPS = 256
+
+
+@dataclass
+class Quantized:
+    """Keys are padded to whole tiles. Up to a constant per row, and to `logit_unit`,
+
+    logit[i, j] = (q[i] · k[j] + round(q_seed[i] * k_seed[j])) * q_scale[i] * k_scale[j]
+    value[j, c] = v[j, c] * v_scale[j] * v_channel[c] + v_mean[c]
+    """
+
+    q: Tensor  # [group, queries, qk_dim]
+    q_scale: Tensor  # [group, queries, 1]
+    q_seed: Tensor  # [group, queries, 1]
+    k: Tensor  # [keys, qk_dim]
+    k_scale: Tensor  # [keys]
+    k_seed: Tensor  # [keys]; -inf for a dead key
+    v: Tensor  # [keys, dim]
+    v_scale: Tensor  # [keys]
+    v_channel: Tensor  # [dim]
+    v_mean: Tensor  # [dim]
+
+
+def logit_unit(scale: float, qk_dim: int) -> float:
+    """What turns a scaled score into a base-2 logit: it undoes the headroom and the rotation's gain."""
+    return min(abs(scale) * math.log2(math.e) / (_rotation_gain(qk_dim) * QK_HEADROOM**2), FLOAT32_MAX)
+
+
+def quantize(q: Tensor, k: Tensor, v: Tensor, live: Tensor, k_range: Tensor, tiles: Tiles) -> Quantized:
+    """q is [group, queries, dim], k and v are [keys, dim], all float32. Keys that are not `live` have no effect."""
+    q, k, v = q * QK_HEADROOM, k * QK_HEADROOM, v * V_HEADROOM
+    rows = q.flatten(0, 1)
+    q_mean, q_spread = _statistics(rows, torch.ones_like(rows[:, 0], dtype=torch.bool))
+    k_mean, k_spread = _statistics(k, live)
+    v_mean, v_spread = _statistics(v, live)
+
+    # Scaling a channel up in Q and down in K changes no score, and evens out the two rounding errors.
+    balance = (_relative(k_spread, 1 / 16) / _relative(q_spread, 1 / 16)).sqrt().clamp(1 / 16, 16)
+    balance = balance * _signs(tiles.head_dim, q.device)
+
+    def centered(x: Tensor, mean: Tensor) -> Tensor:
+        return F.pad(torch.where(live[:, None], x - mean, 0), (0, 0, 0, -len(x) % tiles.block_n))
+
+    # K's mean shifts all logits of a row alike. Q's mean adds one bias per key, which stays unquantized.
+    k = centered(k, k_mean) / balance
+    mean_norm = _norm(q_mean * balance)
+    k_bias = (k * (q_mean * balance / mean_norm)).sum(1)
+    q, q_scale, q_seed = _quantize_queries(_rotate((q - q_mean) * balance), mean_norm)
+    k, k_scale, k_seed = _quantize_keys(_rotate(k), k_bias, k_range, tiles)
+    k_seed = k_seed.masked_fill(~F.pad(live, (0, len(k) - len(live))), -torch.inf)
+
+    v_channel = _relative(v_spread, 1 / 2)
+    v, v_scale = _quantize_values(centered(v, v_mean) / v_channel, v_spread.amax(), tiles)
+    return Quantized(q, q_scale, q_seed, k, k_scale, k_seed, v, v_scale, v_channel, v_mean)
+
+
+def _statistics(x: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
+    """Mean and mean deviation of each channel over a sample of live tokens, with outliers left out."""
+    token = torch.arange(len(x), device=x.device)
+    first = torch.where(live, token, len(x) - 1).amin()
+    span = (torch.where(live, token, 0).amax() - first + 1).clamp(min=1)
+    # One token from each of equal stretches, at a place that no image width repeats.
+    stretch = torch.arange(SAMPLES, device=x.device)
+    picked = first + (stretch * 256 + (stretch * 157 + 128) % 256) * span // (256 * SAMPLES)
+    usable = live[picked, None] & x[picked].isfinite()
+    sample = torch.where(usable, x[picked], 0)
+
+    def moments(weight: Tensor) -> tuple[Tensor, Tensor]:
+        total = weight.sum(0).clamp(min=1)
+        mean = (sample * weight).sum(0) / total
+        return mean, ((sample - mean).abs() * weight).sum(0) / total
+
+    mean, spread = moments(usable.float())
+    return moments(usable * (2 - (sample - mean).abs() / (4 * spread).clamp(min=TINY)).clamp(0, 1))
+
+
+def _relative(spread: Tensor, floor: float) -> Tensor:
+    """Each channel's spread over the geometric mean of all. The floor covers what the sample may have missed."""
+    level = (spread.clamp(min=TINY) / spread.amax().clamp(min=TINY)).log2().clamp(min=-10)
+    return (level - level.mean()).exp2().clamp(min=floor)
+
+
+def _norm(x: Tensor) -> Tensor:
+    largest = x.abs().amax().clamp(min=TINY)
+    return largest * (x / largest).norm().clamp(min=1)
+
+
+def _signs(dim: int, device: torch.device) -> Tensor:
+    """Fixed, irregular signs: without them the rotation would gather a constant vector into one channel."""
+    channel = torch.arange(dim, device=device)
+    return 1.0 - 2.0 * (channel * channel * channel % 257 % 2)
+
+
+def _is_power_of_two(n: int) -> bool:
+    return n & (n - 1) == 0
+
+
+def _rotate(x: Tensor) -> Tensor:
+    """Spread every channel over all: a Hadamard transform, or one per 32 channels and a reflection across those."""
+    dim = round_up(x.shape[-1], 32)
+    x = F.pad(x, (0, dim - x.shape[-1]))
+    stride = 1
+    while stride < _rotation_gain(dim):
+        low, high = x.unflatten(-1, (-1, 2, stride)).unbind(-2)
+        x = torch.stack((low + high, low - high), -2).flatten(-3)
+        stride *= 2
+    if not _is_power_of_two(dim):
+        blocks = x.unflatten(-1, (-1, 32))
+        x = (blocks - 2 * blocks.mean(-2, keepdim=True)).flatten(-2)
+    return x
+
+
+def _rotation_gain(qk_dim: int) -> int:
+    """The factor by which `_rotate` grows a dot product."""
+    return qk_dim if _is_power_of_two(qk_dim) else 32
+
+
+def _largest_of_each(values: Tensor, run: int) -> Tensor:
+    return values.view(-1, run).amax(1).repeat_interleave(run)
+
+
+def _quantize_queries(q: Tensor, mean_norm: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """One scale per row, coarse enough that product and bias stay under SCORE_LIMIT."""
+    finest = (mean_norm / MEAN_STEPS).clamp(min=TINY)
+    scale = torch.maximum(q.abs().amax(-1, keepdim=True) / 127, (q.abs() * (127 / SCORE_LIMIT)).sum(-1, keepdim=True))
+    scale = torch.maximum(scale, finest)
+    return (q / scale).round(), scale, finest / scale
+
+
+def _quantize_keys(k: Tensor, bias: Tensor, k_range: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor, Tensor]:
+    """One scale per quarter of a tile: those are the keys whose scores one thread holds."""
+    seed_gain = _rotation_gain(tiles.qk_dim) * MEAN_STEPS
+    needed = torch.maximum(k.abs().amax(1) / 127 * k_range, bias.abs() * (seed_gain / SCORE_LIMIT))
+    scale = _largest_of_each(needed, tiles.block_n // 4).clamp(TINY, 1 / TINY)
+    return (k / scale[:, None]).round().clamp(-127, 127), scale, bias / scale * seed_gain
+
+
+def _quantize_values(v: Tensor, widest_spread: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor]:
+    """Bytes get one scale per quarter of a tile. In 16 bits all tiles share a scale, but those that would overflow."""
+    largest = v.abs().amax(1)
+    of_tile = _largest_of_each(largest, tiles.block_n)
+    if not tiles.fast:
+        scale = torch.maximum(of_tile / 2**15, widest_spread / 2**6).clamp(min=TINY)
+        return (v / scale[:, None]).half().float(), scale
+    # The scales multiply the weights before these are rounded, so they must stay close within a tile.
+    scale = (torch.maximum(_largest_of_each(largest, tiles.block_n // 4), of_tile / 8) / 127).clamp(min=TINY)
+    return (v / scale[:, None]).round(), scale

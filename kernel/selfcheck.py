@@ -1,0 +1,85 @@
+"""Each variant must match exact attention once on a card before it serves calls there."""
+
+from __future__ import annotations
+
+import logging
+
+import torch
+from torch import Tensor
+
+from . import masks
+from .cards import Card, card_of
+from .checks import check_options, softmax_scale
+from .errors import KernelUnavailable
+from .exact import exact_attention
+from .plan import Plan
+from .stages import recording_into
+from .variants import Variant
+
+# Healthy variants stay under 0.02; a misplaced key or channel gives several times the limit.
+LIMIT = 0.05
+# More key tiles than any pipeline has stages, several blocks of queries, and a tail in both.
+_QUERIES, _KEYS = 333, 695
+
+_log = logging.getLogger("int8_attention")
+_verdicts: dict[tuple[Card, Variant], float | str] = {}
+
+
+def self_check(device: torch.device | str, precision: str = "fast", target: str | None = None) -> float:
+    """The relative error of a small fp16 call on `device`. Raises KernelUnavailable if it cannot run or is wrong."""
+    check_options(128, None, precision, target)
+    card = card_of(device)
+    return verify(card, Variant(card.tiles(target, 128, precision), torch.float16))
+
+
+def verify(card: Card, variant: Variant, measure: bool = True) -> float:
+    """The variant's error on this card, measured once; NaN if not yet. One that does not build or is wrong stays off."""
+    with card.lock:
+        if measure and (card, variant) not in _verdicts:
+            _verdicts[card, variant] = _judge(card, variant)
+    verdict = _verdicts.get((card, variant), torch.nan)
+    if isinstance(verdict, str):
+        raise KernelUnavailable(verdict)
+    return verdict
+
+
+def _judge(card: Card, variant: Variant) -> float | str:
+    try:
+        error = _measure(card, variant)
+        if error <= LIMIT:
+            return error
+        cause = f"its self-check gave an error of {error:.3f}, and the limit is {LIMIT}"
+    except KernelUnavailable as failure:
+        cause = str(failure)
+    message = (
+        f"The INT8 kernel ({variant}) is turned off on {card.name}: {cause}. "
+        "Please report this as a bug, with the output of `int8-attention doctor`."
+    )
+    _log.warning(message)
+    return message
+
+
+@torch.no_grad()
+def _measure(card: Card, variant: Variant) -> float:
+    """The worst head's relative error. Inputs and the exact result come from the CPU and from a private generator."""
+    generator = torch.Generator().manual_seed(0)
+    dim = variant.tiles.head_dim
+
+    def noise(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+    queries = _KEYS if variant.causal else _QUERIES
+    q, k, v = ((noise(1, 2, n, dim) + 0.5 * noise(1, 2, 1, dim)).to(variant.dtype) for n in (queries, _KEYS, _KEYS))
+    v = v - v.mean(2, keepdim=True)  # a mean would pass through a broken loop, and hide it
+    mask = None
+    if variant.mask_dtype is not None:
+        mask = noise(queries if variant.dense_mask else 1, _KEYS)
+        keep = mask > -0.5
+        mask = keep if variant.mask_dtype == torch.bool else mask.masked_fill(~keep, -torch.inf).to(variant.mask_dtype)
+    exact = exact_attention(q, k, v, mask, causal=variant.causal)
+
+    q, k, v = (tensor.to(card.device) for tensor in (q, k, v))
+    prepared = masks.for_kernel(None if mask is None else mask.to(card.device), 1)
+    with recording_into(None):
+        out = Plan(card, variant, q, k, v, prepared, softmax_scale(None, dim)).run(q, k, v, prepared, None)
+    return ((out.cpu() - exact).norm(dim=(2, 3)) / exact.norm(dim=(2, 3))).max().item()

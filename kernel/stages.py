@@ -1,0 +1,44 @@
+"""Timing of the kernel's launches, on request."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+Stage = tuple[str, torch.cuda.Event, torch.cuda.Event]
+
+
+class _Recording(threading.local):
+    stages: list[Stage] | None = None
+
+
+recording = _Recording()
+
+
+@contextmanager
+def recording_into(stages: list[Stage] | None) -> Iterator[None]:
+    outer, recording.stages = recording.stages, stages
+    try:
+        yield
+    finally:
+        recording.stages = outer
+
+
+@contextmanager
+def record_stages() -> Iterator[list[Stage]]:
+    """Collect (name, start event, end event) for each launch that this thread makes.
+
+    The names are "statistics", "quantize" and "attention". Nothing is synchronized.
+    """
+    stages: list[Stage] = []
+    with recording_into(stages):
+        yield stages
+
+
+def mark(device: torch.device) -> torch.cuda.Event:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record(torch.cuda.current_stream(device))
+    return event
