@@ -1,5 +1,6 @@
 """INT8 attention for NVIDIA GPUs. Needs only torch: the CUDA sources are compiled on first use."""
 
+from . import layers
 from .call_forms import int8_attention, int8_attention_forward
 from .cards import environment, kernel_name
 from .config import MAX_HEAD_DIM, PRECISIONS, TARGETS
@@ -26,6 +27,7 @@ __all__ = [
     "int8_attention_forward",
     "is_faster",
     "kernel_name",
+    "layers",
     "record_stages",
     "reference_attention",
     "self_check",

@@ -4,6 +4,8 @@ The model keeps its own processors. Diffusers' default attention backend and San
 torch's scaled_dot_product_attention, and that call is taken over while one of the attention modules runs.
 """
 
+from __future__ import annotations
+
 import logging
 import math
 from collections import Counter
@@ -14,13 +16,18 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from . import PRECISIONS, AttentionError, KernelUnavailable, attention, is_faster, kernel_name, reference_attention
+from .cards import kernel_name
+from .config import PRECISIONS
+from .dispatch import attention
+from .errors import AttentionError, KernelUnavailable
+from .reference import reference_attention
+from .speed_rule import is_faster
 
 __all__ = ["Patch", "disable", "enable"]
 
 ENGINES = ("auto", "reference")
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("int8_attention")
 
 
 def enable(
@@ -30,7 +37,7 @@ def enable(
     timestep_scales: Sequence[float] | Tensor | None = None,
     min_tokens: int = 0,
     engine: str = "auto",
-) -> "Patch":
+) -> Patch:
     """Put a pipeline's transformer, or a bare transformer, on INT8 attention. A second call replaces the first.
 
     `timestep_scales` multiply the range that K is quantized to, and are spread evenly over the scheduler's steps.
@@ -41,6 +48,8 @@ def enable(
     modules = [module for module in transformer.modules() if hasattr(module, "processor")]
     if not modules:
         raise ValueError(f"{type(transformer).__name__} has no diffusers attention modules.")
+    if any("native" not in (getattr(module.processor, "_attention_backend", None) or "native") for module in modules):
+        raise ValueError('The transformer is on another attention backend. Call set_attention_backend("native") first.')
     for name, value, allowed in (("precision", precision, PRECISIONS), ("engine", engine, ENGINES)):
         if value not in allowed:
             raise ValueError(f"{name} is {value!r}, and must be one of {', '.join(allowed)}.")
@@ -59,7 +68,7 @@ def disable(pipeline: Any) -> None:
 class Patch:
     """Decides who runs each attention call. `int8_calls` and `declined` (calls by reason) say what happened."""
 
-    def __init__(self, precision: str, schedule: "_Schedule", min_tokens: int, engine: str) -> None:
+    def __init__(self, precision: str, schedule: _Schedule, min_tokens: int, engine: str) -> None:
         self.int8_calls = 0
         self.declined: Counter[str] = Counter()
         self._precision = precision
@@ -159,6 +168,7 @@ class _Forward:
         self._module = module
         self._patch: Patch | None = patch
         self._inner = module.forward
+        self._was_wrapped = "forward" in vars(module)
         module.forward = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -171,7 +181,9 @@ class _Forward:
         # Offloading and caching hooks may have wrapped this one since. Then it stays, and only passes calls on.
         self._patch = None
         if self._module.forward is self:
-            self._module.forward = self._inner
+            del self._module.forward
+            if self._was_wrapped:
+                self._module.forward = self._inner
 
 
 def _transformer(pipeline: Any) -> Any:

@@ -1,8 +1,10 @@
 """Layers for `kernels.kernelize`, which puts their `forward` on a model's own modules."""
 
+from __future__ import annotations
+
 from torch import Tensor, nn
 
-from . import attention
+from .dispatch import attention
 
 
 class Int8Attention(nn.Module):
