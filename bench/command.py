@@ -73,7 +73,7 @@ def _prepare(arguments: argparse.Namespace) -> tuple[Benchmark, Results]:
     cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if cards and not 0 <= arguments.device < cards:
         raise ValueError(f"--device is {arguments.device}, and this machine's GPUs are numbered 0 to {cards - 1}.")
-    device = torch.device("cuda", arguments.device) if cards else torch.device("cpu")
+    device = torch.device("cuda", arguments.device if cards else 0)
     kernel = load_kernel(arguments.kernel, arguments.trust_remote_code)
     if arguments.cache:
         kernel.set_cache_directory(arguments.cache)

@@ -30,7 +30,7 @@ def _findings() -> Iterator[Finding]:
         yield name, value, True
     yield "cache access", _cache_access(kernel.cache_directory()), True
     if not torch.cuda.is_available():
-        yield from _check(torch.device("cpu"))
+        yield from _check(torch.device("cuda"))
         return
     for index in range(torch.cuda.device_count()):
         device = torch.device("cuda", index)

@@ -46,7 +46,7 @@ def _timed(row: Row) -> list[Cell]:
 
 
 def _colours(rows: list[Row]) -> Colours:
-    colours = {}
+    colours: Colours = {}
     for ours, palette in ((True, OUR_COLOURS), (False, PEER_COLOURS)):
         names = dict.fromkeys(cell.name for row in rows for cell in row.cells if (cell.kind == "ours") == ours)
         colours |= {name: palette[index % len(palette)] for index, name in enumerate(names)}
@@ -60,7 +60,8 @@ def _length_series(rows: list[Row]) -> list[Row]:
         shape = row.shape
         if shape.queries == shape.keys:
             series[shape.batch, shape.heads, shape.head_dim, shape.causal, shape.swept, row.dtype].append(row)
-    return sorted(max(series.values(), key=len, default=[]), key=lambda row: row.shape.keys)
+    largest: list[Row] = max(series.values(), key=len, default=[])
+    return sorted(largest, key=lambda row: row.shape.keys)
 
 
 def _throughput(axes: Axes, rows: list[Row], colours: Colours) -> str:

@@ -13,7 +13,7 @@ PACKAGES = ("comfy_kitchen", "sageattention", "flash_attn_3", "fa3_fwd", "triton
 
 def describe_machine(device: torch.device, kernel: ModuleType) -> dict[str, str]:
     """Holds no path, so that results can be shared."""
-    if device.type != "cuda":
+    if device.type != "cuda" or not torch.cuda.is_available():
         return {"card": "no GPU", **versions()}
     return {"card": describe_card(device), "driver": kernel.environment()["driver"], **versions()}
 

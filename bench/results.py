@@ -103,14 +103,14 @@ class Results:
             stored = json.loads(text)
         except ValueError as error:
             raise ValueError(f"it is not JSON ({error})") from error
-        if not isinstance(stored, dict) or stored.pop("format", None) != FORMAT:
+        if not isinstance(stored, dict) or stored.get("format") != FORMAT:
             raise ValueError("it does not hold benchmark results")
-        if (version := stored.pop("version", None)) != VERSION:
+        if (version := stored.get("version")) != VERSION:
             raise ValueError(f"it has version {version}, and this release reads version {VERSION}")
         try:
             first_calls = [FirstCall(**call) for call in stored["first_calls"]]
             rows = [Row(Shape(**r["shape"]), r["dtype"], [_cell(**c) for c in r["cells"]]) for r in stored["rows"]]
-            return cls(**stored | {"first_calls": first_calls, "rows": rows})
+            return cls(stored["machine"], stored["baseline"], stored["absent"], stored["notes"], first_calls, rows)
         except (KeyError, TypeError) as error:
             raise ValueError(f"it is damaged ({error!r})") from error
 

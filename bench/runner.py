@@ -64,7 +64,7 @@ class Benchmark:
             self.peers = [peer for peer in self.peers if peer.name == results.baseline]
             results.notes.append(
                 "No supported GPU, so nothing is timed. The INT8 errors are those of the reference, which does the "
-                f"kernel's arithmetic on the CPU, on a reduced shape. The kernel says: {reason}"
+                f"kernel's arithmetic on the CPU, on a reduced shape. Cause: {reason}."
             )
             return True
         return False
@@ -113,7 +113,7 @@ class Benchmark:
                 continue
             seconds = time.perf_counter() - began
             cold = set(variant.kernel.cache_directory().rglob("*")) != cached
-            path = variant.kernel.kernel_name(self.device, variant.target)
+            path = variant.kernel.kernel_name(self.device, variant.target, shape.head_dim)
             results.first_calls.append(FirstCall(variant.name, path, cold, seconds))
 
     def _row(self, results: Results, shape: Shape, dtype: str, slot: _Slot) -> Row | None:

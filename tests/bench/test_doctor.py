@@ -17,7 +17,7 @@ def test_without_a_gpu_it_gives_the_versions_and_the_reason(monkeypatch, capsys)
     assert main(["doctor"]) == 1
     printed = capsys.readouterr().out
     with pytest.raises(kernel.KernelUnavailable) as reason:
-        kernel.kernel_name(torch.device("cpu"))
+        kernel.kernel_name(torch.device("cuda"))
     for fact in (torch.__version__, *kernel.environment().values(), f"FAIL: {reason.value}"):
         assert fact in printed
 

@@ -67,7 +67,7 @@ class Card(TorchFunctionMode):
     def cache_directory(self):
         return self.cache
 
-    def kernel_name(self, device, target=None):
+    def kernel_name(self, device, target=None, head_dim=128):
         return target or "native"
 
     def environment(self):
