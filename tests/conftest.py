@@ -16,6 +16,7 @@ sys.modules["int8_attention"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["int8_attention"])
 
 from host import comfyui, models  # noqa: E402
+from host.fixtures import server, server_base  # noqa: E402, F401
 
 
 def pytest_collection_modifyitems(items):

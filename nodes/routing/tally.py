@@ -17,11 +17,10 @@ class Tally:
         self._kernels: set[str] = set()
         self._lock = threading.Lock()  # ComfyUI samples on one thread per GPU
 
-    def add(self, outcomes: Iterable[Outcome], kernel: str | None = None) -> None:
+    def add(self, outcomes: Iterable[Outcome], kernels: Iterable[str] = ()) -> None:
         with self._lock:
             self._counts.update(outcomes)
-            if kernel:
-                self._kernels.add(kernel)
+            self._kernels.update(kernels)
 
     def as_dict(self) -> dict[str, Any]:
         """The counts as plain JSON values, the most frequent first."""
@@ -35,7 +34,7 @@ class Tally:
         return {
             "int8_calls": sum(row["calls"] for row in int8),
             "declined_calls": sum(row["calls"] for row in declined),
-            "kernels": kernels if int8 else [],
+            "kernels": kernels,
             "int8": int8,
             "declined": declined,
         }

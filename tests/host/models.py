@@ -1,5 +1,7 @@
 """ComfyUI's own Flux, Wan and SD1.5 with random weights. `python tests/host/models.py DIR` saves tiny ones."""
 
+# ruff: noqa: C408
+
 import sys
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,0 +1,72 @@
+"""The nodes that save and load a profile."""
+
+from pathlib import Path
+
+import folder_paths
+from comfy_api.latest import io
+
+from .host import CATEGORY
+from .patching import ScheduleLink, with_lasting_panel
+from .routing import store
+from .routing.profile import Profile
+from .routing.schedule import Schedule, describe
+
+
+def _roots() -> dict[str, Path]:
+    return {"output": Path(folder_paths.get_output_directory()), "input": Path(folder_paths.get_input_directory())}
+
+
+class Int8SaveProfile(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="Int8SaveProfile",
+            display_name="INT8 Save Profile",
+            category=CATEGORY,
+            description=f"Saves a calibrated schedule as JSON in ComfyUI's output/{store.FOLDER} folder.",
+            inputs=[
+                ScheduleLink.Input("schedule", tooltip="From INT8 Calibrate."),
+                io.String.Input(
+                    "name", default="profile", tooltip="The file's name. A number is added, so nothing is overwritten."
+                ),
+            ],
+            outputs=[io.String.Output(display_name="profile", tooltip="The JSON, which INT8 Schedule also reads.")],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def execute(cls, schedule: Schedule, name: str) -> io.NodeOutput:
+        if not isinstance(schedule, Profile):
+            raise ValueError("Connect INT8 Calibrate's schedule. A typed list of scales is saved with the workflow.")
+        path = store.save(schedule, _roots()["output"], name)
+        return io.NodeOutput(schedule.to_json(), ui={"text": [f"Saved {store.FOLDER}/{path.name}"]})
+
+
+class Int8LoadProfile(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        schema = io.Schema(
+            node_id="Int8LoadProfile",
+            display_name="INT8 Load Profile",
+            category=CATEGORY,
+            description="Loads a calibrated schedule for INT8 Attention.",
+            inputs=[
+                io.Combo.Input(
+                    "profile",
+                    options=list(store.files(_roots())),
+                    tooltip=f"A file in ComfyUI's output/{store.FOLDER} or input/{store.FOLDER} folder.",
+                )
+            ],
+            outputs=[ScheduleLink.Output(display_name="schedule", tooltip="For INT8 Attention's schedule input.")],
+        )
+        return with_lasting_panel(schema)
+
+    @classmethod
+    def fingerprint_inputs(cls, profile: str) -> tuple[int, int] | None:
+        path = store.files(_roots()).get(profile)
+        return (path.stat().st_mtime_ns, path.stat().st_size) if path else None
+
+    @classmethod
+    def execute(cls, profile: str) -> io.NodeOutput:
+        schedule = store.load(_roots(), profile)
+        return io.NodeOutput(schedule, ui={"int8_schedule": [describe(schedule)]})

@@ -1,0 +1,136 @@
+"""A calibration's result, and its stored form."""
+
+import json
+import sys
+from collections import Counter
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ...kernel import PRECISIONS
+from .blocks import listed_blocks
+from .scales import LARGEST, SMALLEST
+
+FORMAT = "int8-attention-profile"
+VERSION = 1
+MAX_BYTES = 4 << 20
+STOCK = "stock"
+LADDER = (*PRECISIONS, STOCK)  # from the cheapest to the most exact
+
+
+@dataclass(frozen=True)
+class ModelId:
+    """An architecture. It leaves out the weights, so that a profile outlasts LoRAs and weight quantization."""
+
+    family: str
+    blocks: int
+    width: int
+
+    @classmethod
+    def of(cls, model: Any) -> "ModelId":
+        network = model.diffusion_model
+        widths = Counter(module.in_features for module in network.modules() if hasattr(module, "in_features"))
+        width = widths.most_common(1)[0][0] if widths else 0
+        return cls(type(model.model_config).__name__, listed_blocks(network), width)
+
+    def __str__(self) -> str:
+        return f"{self.family} ({self.blocks} blocks, width {self.width})"
+
+
+@dataclass(frozen=True)
+class Level:
+    """One noise level, with an entry per block."""
+
+    sigma: float
+    scales: tuple[float, ...]
+    precisions: tuple[str, ...]
+    errors: tuple[float | None, ...]  # of "fast" at scale 1
+
+
+@dataclass(frozen=True)
+class Profile:
+    model: ModelId
+    error_budget: float
+    levels: tuple[Level, ...]
+
+    def nearest(self, sigma: float) -> Level:
+        return min(self.levels, key=lambda level: abs(level.sigma - sigma))
+
+    def check_model(self, model: ModelId) -> None:
+        if model != self.model:
+            raise ValueError(
+                f"The profile is from another model: it was calibrated on {self.model}, and this is {model}. "
+                "Run INT8 Calibrate on this model."
+            )
+
+    def to_json(self) -> str:
+        return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, allow_nan=False)
+
+    @classmethod
+    def from_json(cls, text: str | bytes, name: str = "The profile") -> "Profile":
+        if len(text) > MAX_BYTES:
+            raise ValueError(f"{name} is too large: a profile is at most {MAX_BYTES >> 20} MiB.")
+        try:
+            stored = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{name} is damaged: it is not valid JSON ({error}).") from None
+        if not isinstance(stored, dict) or stored.get("format") != FORMAT:
+            raise ValueError(f'{name} is not an INT8 Attention profile: its "format" is not "{FORMAT}".')
+        version = stored.get("version")
+        if type(version) is int and version > VERSION:
+            raise ValueError(
+                f"{name} is from a newer INT8 Attention (format version {version}, and this one reads {VERSION}). "
+                "Update the node pack."
+            )
+        try:
+            return _read(stored)
+        except ValueError as error:
+            raise ValueError(f"{name} is damaged: {error}.") from None
+
+
+def _read(stored: dict[str, Any]) -> Profile:
+    _number(stored.get("version"), "version", 1, VERSION)
+    model = _typed(stored.get("model"), "model", dict)
+    model_id = ModelId(
+        _typed(model.get("family"), "model.family", str),
+        _typed(model.get("blocks"), "model.blocks", int),
+        _typed(model.get("width"), "model.width", int),
+    )
+    levels = [_level(level, f"levels[{i}]") for i, level in enumerate(_typed(stored.get("levels"), "levels", list))]
+    if not levels:
+        raise ValueError("levels is empty")
+    if len({len(row) for level in levels for row in (level.scales, level.precisions, level.errors)}) > 1:
+        raise ValueError("the lists in levels differ in length")
+    levels.sort(key=lambda level: -level.sigma)
+    return Profile(model_id, _number(stored.get("error_budget"), "error_budget"), tuple(levels))
+
+
+def _level(stored: Any, path: str) -> Level:
+    _typed(stored, path, dict)
+    scales, precisions, errors = (
+        _typed(stored.get(key), f"{path}.{key}", list) for key in ("scales", "precisions", "errors")
+    )
+    if not scales:
+        raise ValueError(f"{path}.scales is empty")
+    for i, precision in enumerate(precisions):
+        if precision not in LADDER:
+            raise ValueError(f"{path}.precisions[{i}] is {precision!r:.40}, not one of {', '.join(LADDER)}")
+    return Level(
+        _number(stored.get("sigma"), f"{path}.sigma"),
+        tuple(_number(scale, f"{path}.scales[{i}]", SMALLEST, LARGEST) for i, scale in enumerate(scales)),
+        tuple(precisions),
+        tuple(None if error is None else _number(error, f"{path}.errors[{i}]") for i, error in enumerate(errors)),
+    )
+
+
+def _typed(value: Any, path: str, kind: type) -> Any:
+    if type(value) is not kind:
+        raise ValueError(f"{path} is missing" if value is None else f"{path} is {value!r:.40}, not a {kind.__name__}")
+    return value
+
+
+def _number(value: Any, path: str, low: float = 0, high: float = sys.float_info.max) -> float:
+    if type(value) not in (int, float):
+        raise ValueError(f"{path} is missing" if value is None else f"{path} is {value!r:.40}, not a number")
+    if not low <= value <= high:
+        raise ValueError(f"{path} is {value!r:.40}, which is out of range")
+    return float(value)

@@ -1,0 +1,183 @@
+"""The INT8 Attention node's sampler run: the route of each call, and what is done again when the guard trips."""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from .blocks import BlockList
+from .call import Call
+from .engine import Engine, Plan
+from .guard import Guard, Layer
+from .hook import KEY, Evaluation, Hook
+from .noise import NoiseRange
+from .probe import Probes
+from .profile import LADDER, STOCK, Level, Profile
+from .schedule import Schedule
+from .tally import Shape
+
+STOCK_RUNG = LADDER.index(STOCK)
+
+
+@dataclass(frozen=True)
+class Settings:
+    precision: str = "fast"
+    min_tokens: int = 0
+    engine: str = "auto"
+    start_percent: float = 0.0
+    end_percent: float = 1.0
+    exact_blocks: BlockList = field(default_factory=BlockList)
+    max_error: float = 0.0
+    schedule: Schedule | None = None
+
+    @property
+    def windowed(self) -> bool:
+        return self.start_percent > 0 or self.end_percent < 1
+
+
+class RoutedEvaluation(Evaluation):
+    """Runs thousands of times per image, so all that can be is worked out once per model call."""
+
+    def __init__(
+        self, router: "Router", lane: Hashable, scale: float, level: Level | None, refusal: str | None
+    ) -> None:
+        super().__init__(router)
+        self.exact_blocks = router.exact_blocks
+        self.kernels: set[str] = set()
+        self.probes = Probes()
+        self._pause_allocations = router.pause_allocations
+        self._refusal = refusal
+        self._first_rung = LADDER.index(router.settings.precision)
+        self._list_scale = scale
+        self._level = level
+        self._step = router.step
+        self._guard = router.guard
+        self._layers = router.guard.lanes[lane] if router.guard else {}
+        self._choice: tuple[Layer | None, int, float] = (None, 0, 1.0)
+
+    def choose(self, plan: Plan, shape: Shape) -> str | None:
+        rung, scale, block = self._first_rung, self._list_scale, self.cursor.block
+        if reason := plan.refusals[LADDER[rung]] or self._refusal:
+            return reason
+        if block in self.exact_blocks:
+            return "listed in exact_blocks"
+        if self._level and block < len(self._level.scales):
+            rung, scale = max(rung, LADDER.index(self._level.precisions[block])), self._level.scales[block]
+            if rung == STOCK_RUNG:
+                return "over the profile's error budget"
+        layer = None
+        if self._guard:
+            site = (block, self.cursor.position, shape)
+            layer = self._layers.get(site) or self._layers.setdefault(site, self._guard.new_layer(block, shape[2]))
+            if layer.rung == STOCK_RUNG:
+                return "over max_error"
+            rung = max(rung, layer.rung)
+        self._choice = (layer, rung, scale)
+        return plan.refusals[LADDER[rung]]
+
+    def run(self, plan: Plan, call: Call) -> Tensor | None:
+        layer, rung, scale = self._choice
+        precision = LADDER[rung]
+        result = self.engine.run(plan, call, precision, scale)
+        self.outcomes.append((plan.refusals[precision] or precision, plan.shape))
+        if result is not None:
+            self.kernels.add(plan.kernel)
+            if layer and layer.is_due(rung, scale, self._step):
+                with self._pause_allocations():
+                    self.probes.add(self._choice, call, result, self._step)
+        return result
+
+
+class Router(Hook):
+    def __init__(
+        self, settings: Settings, noise: NoiseRange, expected_blocks: int, own_backends: bool = False, **host: Any
+    ) -> None:
+        """`own_backends`: the checkpoint names attention backends, which ComfyUI uses only while the slot is free."""
+        super().__init__(Engine(settings.engine, settings.min_tokens), **host)
+        self.settings = settings
+        self.exact_blocks = settings.exact_blocks.resolve(expected_blocks)
+        self.guard: Guard | None = None
+        self.step = 0
+        self.repeats = 0
+        self.notes: list[str] = []
+        self._noise = noise
+        self._own_backends = own_backends
+        self._window = None
+        if settings.windowed:
+            self._window = (noise.sigma(settings.end_percent), noise.sigma(settings.start_percent))
+        self._model_at_fault = False
+
+    def install(self, options: dict[str, Any]) -> None:
+        super().install(options)
+        if self.settings.max_error:
+            options["wrappers"].setdefault("sampler_sample", {})[KEY] = [self._guarded_sample]
+
+    def evaluate(self, forward: Callable[..., Tensor], x: Tensor, sigma: Tensor, options: dict[str, Any]) -> Tensor:
+        lane = (x.device, x.shape, tuple(options.get("cond_or_uncond", ())))
+        scale, level, refusal = self._at(sigma)
+        if refusal and self._own_backends:
+            self.vacate(options)
+
+        def attempt(refusal: str | None) -> tuple[RoutedEvaluation, Tensor]:
+            evaluation = RoutedEvaluation(self, lane, scale, level, refusal)
+            return evaluation, forward(evaluation)
+
+        def repeat(refusal: str | None) -> tuple[RoutedEvaluation, Tensor]:
+            self.repeats += 1
+            return attempt(refusal)
+
+        evaluation, output = attempt(refusal)
+        if self.settings.exact_blocks.ranges and self.block_numbers:
+            # Only a finished call shows for certain which block is the last.
+            count = len(self.block_numbers)
+            self.exact_blocks = self.settings.exact_blocks.resolve(count)
+            if not refusal and any(block < count for block in self.exact_blocks ^ evaluation.exact_blocks):
+                evaluation, output = repeat(None)
+        if (guard := self.guard) and evaluation.probes:
+            # The readings come after the fact, in one wait for the GPU, so a spoiled call is made again on stock.
+            readings, total = evaluation.probes.read(output)
+            if culprits := guard.culprits(readings, math.isfinite(total) or self._model_at_fault):
+                evaluation, output = repeat("step redone after a layer went over max_error")
+                if output.isfinite().all():
+                    guard.demote(culprits, self.step)
+                else:
+                    self._model_at_fault = bool(self._model_at_fault or x.isfinite().all())
+                    guard.approve(readings, self.step)
+            else:
+                guard.approve(readings, self.step)
+        self.tally.add(evaluation.outcomes, evaluation.kernels)
+        return output
+
+    def _at(self, sigmas: Tensor) -> tuple[float, Level | None, str | None]:
+        """The list's scale, the profile's level, and the reason to decline every call at this noise level."""
+        schedule = self.settings.schedule
+        if self._window is None and schedule is None:
+            return 1.0, None, None  # without reading the level, which waits for the GPU
+        sigma = float(sigmas.flatten()[0])
+        if self._window and not self._window[0] <= sigma <= self._window[1]:
+            return 1.0, None, "outside start_percent to end_percent"
+        if isinstance(schedule, Profile):
+            return 1.0, schedule.nearest(sigma), None
+        return schedule.scales[self._noise.bin(sigma, len(schedule.scales))] if schedule else 1.0, None, None
+
+    def _guarded_sample(
+        self, executor: Any, guider: Any, sigmas: Tensor, extra_args: Any, callback: Any, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        def count_step(step: int, *progress: Any, **more: Any) -> Any:
+            self.step = step + 1
+            return callback and callback(step, *progress, **more)
+
+        def sample(every_step: bool) -> Tensor:
+            self.guard, self.step = Guard(self.settings.max_error, len(sigmas) - 1, every_step), 0
+            return executor(guider, sigmas, extra_args, count_step, *args, **kwargs)
+
+        latent = sample(every_step=False)
+        # Checking each step for NaN would stall the GPU each step. NaN never leaves a latent, so the last one tells.
+        if self.tally.as_dict()["int8_calls"] and not self._model_at_fault and not latent.isfinite().all():
+            self.notes.append("The result was not finite, so it was sampled again with the guard on every step.")
+            latent = sample(every_step=True)
+        if self._model_at_fault:
+            self.notes.append("The model's output is not finite with stock attention either.")
+        return latent

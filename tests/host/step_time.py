@@ -1,0 +1,166 @@
+"""Step times in real ComfyUI for Flux and Wan at real width and token count, with few blocks and random weights.
+
+Run `python tests/host/step_time.py` on a GPU. `--tiny` tries the script itself on tiny models, on any machine.
+"""
+
+import argparse
+import contextlib
+import itertools
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+
+from host import comfyui, models
+
+FLUX_DEPTH = 57
+
+
+class Stopwatch:
+    """Moments on the GPU's own timeline, or on the clock without one."""
+
+    def __init__(self):
+        self.marks = []
+
+    def mark(self, *_):
+        if torch.cuda.is_available():
+            self.marks.append(torch.cuda.Event(enable_timing=True))
+            self.marks[-1].record()
+        else:
+            self.marks.append(time.perf_counter())
+
+    def intervals(self):
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+            return [start.elapsed_time(end) for start, end in itertools.pairwise(self.marks)]
+        return [1000 * (end - start) for start, end in itertools.pairwise(self.marks)]
+
+    def around(self, function):
+        def timed(*args, **kwargs):
+            self.mark()
+            result = function(*args, **kwargs)
+            self.mark()
+            return result
+
+        return timed
+
+    def inside(self):
+        return sum(self.intervals()[::2])
+
+
+def step_times(work, model, steps):
+    """Milliseconds of each step after the first."""
+    watch = Stopwatch()
+    with mock.patch("latent_preview.prepare_callback", return_value=watch.mark):
+        work.sample(model, steps=steps)
+    return watch.intervals()
+
+
+def contenders(host, work, engine):
+    from comfy.ldm.modules import attention
+
+    def ours(**widgets):
+        return host.run("Int8Attention", model=work.model, engine=engine, **widgets)[0]
+
+    rows = {"stock": work.model}
+    if getattr(attention, "COMFY_KITCHEN_INT8_ATTENTION_IS_AVAILABLE", False):
+        rows["core INT8"] = work.model.clone()
+        rows["core INT8"].set_model_optimized_attention(attention.attention_comfy_kitchen_int8)
+    else:
+        print("  core INT8 is not available here")
+    rows |= {"fast": ours(), "accurate": ours(precision="accurate"), "fast, guard off": ours(max_error=0)}
+    return rows | {f"{name} + timer": host.run("Int8StepTimer", model=rows[name])[0] for name in ("stock", "fast")}
+
+
+def compare(host, work, engine, steps, rounds):
+    rows, notes = contenders(host, work, engine), {}
+    times = {name: [] for name in rows}
+    for name, model in rows.items():
+        host.events.clear()
+        work.sample(model, steps=1)
+        if name in ("fast", "accurate"):
+            notes[name] = f"per step, {host.last_event('summary')['text']}"
+    for _ in range(rounds):
+        for name, model in rows.items():
+            times[name] += step_times(work, model, steps)
+    medians = {name: statistics.median(values) for name, values in times.items()}
+    for name, median in medians.items():
+        print(f"  {name:16} {median:9.3f} ms {medians['stock'] / median:6.3f}x  {notes.get(name, '')}")
+
+
+def guard_cost(host, work, engine):
+    """Times the guard's work and the INT8 calls where they happen, which a difference of two runs is too noisy for."""
+    model = host.run("Int8Attention", model=work.model, engine=engine)[0]
+    work.sample(model, steps=1)
+    probes, engines = host.module("nodes.routing.probe").Probes, host.module("nodes.routing.engine").Engine
+    attention, probing, reading, restart = (Stopwatch() for _ in range(4))
+    read = reading.around(probes.read)
+
+    def read_and_idle(self, output):
+        result = read(self, output)
+        restart.mark()
+        return result
+
+    def first_block(*_):
+        if len(restart.marks) % 2:
+            restart.mark()
+
+    network = work.model.model.diffusion_model
+    blocks = network.double_blocks if hasattr(network, "double_blocks") else network.blocks
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(blocks[0].register_forward_pre_hook(first_block))
+        stack.enter_context(mock.patch.object(engines, "run", attention.around(engines.run)))
+        stack.enter_context(mock.patch.object(probes, "add", probing.around(probes.add)))
+        stack.enter_context(mock.patch.object(probes, "read", read_and_idle))
+        work.sample(model, steps=20)
+    summary, total = host.last_event("summary"), attention.inside()
+    cost = probing.inside() + reading.inside()
+    print(
+        f"  guard, 20 steps: {cost / total:.2%} of {total:.1f} ms in {summary['int8_calls']} INT8 calls "
+        f"({summary['probes']} probes {probing.inside():.2f} ms, readings {reading.inside():.2f} ms)\n"
+        f"    at most {(cost + restart.inside()) / total:.2%} if the GPU idles from each reading to the next step's "
+        f"first block ({restart.inside():.2f} ms); worst error {summary['worst_error']:.2%}, "
+        f"steps redone {summary['repeats']}"
+    )
+
+
+def deepen(work, depth):
+    """Repeats Flux's last block up to the real depth, over which the guard's fixed costs are spread."""
+    network = work.model.model.diffusion_model
+    missing = depth - len(network.double_blocks) - len(network.single_blocks)
+    network.single_blocks.extend([network.single_blocks[-1]] * missing)
+
+
+def main(host, tiny=False, names=("flux", "wan")):
+    engine = "reference" if tiny else "auto"
+    print(torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU", "torch", torch.__version__)
+    for name in names:
+        blocks, steps, rounds = {"flux": (6, 10, 2), "wan": (2, 5, 2)}[name]
+        work = models.tiny(name) if tiny else models.real_width(name, blocks)
+        print(f"{name}, {'tiny' if tiny else f'{blocks} blocks'}: median step")
+        compare(host, work, engine, *((2, 1) if tiny else (steps, rounds)))
+        if name == "flux":
+            deepen(work, 5 if tiny else FLUX_DEPTH)
+        guard_cost(host, work, engine)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tiny", action="store_true")
+    parser.add_argument("--model", choices=("flux", "wan"), help="only this one")
+    options = parser.parse_args()
+    if comfyui.find() is None or not (options.tiny or torch.cuda.is_available()):
+        parser.error("needs ComfyUI (set COMFYUI_PATH), and a GPU or --tiny")
+    with tempfile.TemporaryDirectory() as base:
+        loaded = comfyui.load(base)
+        import comfy.utils
+
+        comfy.utils.set_progress_bar_enabled(False)
+        main(loaded, options.tiny, [options.model] if options.model else ("flux", "wan"))

@@ -1,0 +1,12 @@
+import re
+
+from host import step_time
+
+
+def test_the_script_reports_every_row(comfy, capsys):
+    step_time.main(comfy, tiny=True)
+    printed = capsys.readouterr().out
+    for row in ("stock", "fast", "accurate", "fast, guard off", r"stock \+ timer", r"fast \+ timer"):
+        times = re.findall(rf"^  {row} +([\d.]+) ms", printed, re.MULTILINE)
+        assert len(times) == 2 and all(float(time) > 0 for time in times), row
+    assert re.findall(r"in (\d+) INT8 calls \((\d+) probes", printed) == [("100", "10"), ("80", "8")]

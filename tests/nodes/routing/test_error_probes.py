@@ -1,0 +1,81 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from int8_attention import kernel
+from int8_attention.nodes.routing import probe
+from int8_attention.nodes.routing.calibration import SCALES, decide
+from int8_attention.nodes.routing.call import Call
+from int8_attention.nodes.routing.guard import Guard
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def test_sampled_rows_are_in_range_and_spread_out():
+    for queries in (*range(1, 200), 4096, 4608, 32760):
+        for turn in (0, 1, 19):
+            rows = range(queries)[probe.sample_rows(queries, 32, turn)]
+            assert len(rows) == min(32, queries)
+            assert rows[-1] - rows[0] >= (queries - 1) // 2
+        assert queries - 1 in range(queries)[probe.sample_rows(queries, 32)]
+    assert len({row % 64 for row in range(4096)[probe.sample_rows(4096, 32)]}) == 32
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("held_bytes", [0, probe.MAX_HELD_BYTES])
+def test_each_layer_reads_as_its_worst_head(device, held_bytes, monkeypatch):
+    monkeypatch.setattr(probe, "MAX_HELD_BYTES", held_bytes)
+    torch.manual_seed(0)
+    masks = {"keys": torch.arange(200) < 150, "dense": torch.randn(2, 1, 300, 200).bfloat16(), "fp32": torch.randn(200)}
+    layers = {"plain": (8, 128, None), "grouped": (2, 64, None), "odd dim": (8, 20, None), "again": (8, 128, None)}
+    layers |= {
+        name: (8, 40, mask.to(device).view(-1, 1, *(mask.shape[2:] or (1, 200)))) for name, mask in masks.items()
+    }
+    probes, expected = probe.Probes(), {}
+    for number, (name, (kv_heads, dim, mask)) in enumerate(layers.items(), 1):
+        sizes = ((2, 300, 8, dim), (2, 200, kv_heads, dim), (2, 200, kv_heads, dim))
+        q, k, v = (torch.randn(size).to(device, torch.bfloat16).transpose(1, 2) for size in sizes)
+        result = kernel.exact_attention(q, k, v, mask, scale=0.1)
+        expected[name] = 0.05 * number
+        result[1, 5] *= 1 + expected[name]
+        probes.add(name, Call(q, k, v, mask, 0.1), result.bfloat16(), turn=number)
+    readings, total = probes.read(torch.ones(3, device=device))
+    assert {name: reading.error for name, reading in readings} == pytest.approx(expected, abs=0.004)
+    assert total == 3
+
+
+def test_a_head_of_zeros_has_no_error():
+    assert probe.worst_head(torch.zeros(1, 2, 4, 8), torch.zeros(1, 2, 4, 8))[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("steps", "queries", "probed"),
+    [(20, 4608, [0, 10]), (20, 32760, [0, 4, 8, 12, 16]), (4, 4608, [0, 2]), (1, 64, [0])],
+)
+def test_long_calls_are_probed_more_often(steps, queries, probed):
+    guard, due = Guard(0.1, steps), []
+    layer = guard.new_layer(0, queries)
+    for step in range(steps):
+        if layer.is_due(0, 1.0, step):
+            due.append(step)
+            guard.approve([((layer, 0, 1.0), probe.Reading(0.01, 1.0))], step)
+    assert due == probed
+
+
+def test_a_layer_is_not_blamed_for_spoiled_inputs():
+    readings = [("good", (0.01, 1)), ("source", (math.nan, 1)), ("later", (math.nan, math.nan))]
+    culprits = Guard(0.1, 4).culprits([(name, probe.Reading(*pair)) for name, pair in readings], output_finite=False)
+    assert [name for name, _ in culprits] == ["source"]
+
+
+def test_calibration_takes_a_scale_only_if_held_out_rows_agree():
+    errors = np.full((2, len(SCALES), 2), 0.02)
+    errors[0, 2] = (0.01, 0.0199)
+    assert decide(errors, 0.03) == (1.0, "fast")
+    errors[0, 2] = (0.01, 0.012)
+    assert decide(errors, 0.03) == (SCALES[2], "fast")
+    errors[1, 0] = 0.005
+    assert decide(errors, 0.011) == (1.0, "accurate")
+    assert decide(errors, 0.001) == (1.0, "stock")

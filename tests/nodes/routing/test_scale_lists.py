@@ -1,0 +1,58 @@
+import random
+
+import pytest
+
+from int8_attention.nodes.routing.schedule import parse_schedule
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["1, 0.5, 0.25", "1.0,0.5,0.25,", "1 .5 2.5e-1", "[1.0, 0.5, 0.25]", "(1., +0.5, 0.25)", "{1, 0.5, 0.25}",
+     "\ufeff1\r\n0.5\r\n\r\n0.25\r\n", "1,0; 0,5; 0,25", "1;0,5;0,25;", "1.0; 0.5; 0.25", "1\t0.5\u00a00.25",
+     '"1,0";"0,5";"0,25"', '["1", "0.5", "0.25"]', "[\n  1,\n  0.5,\n  0.25\n]", "1\uff0c0.5\uff0c0.25",
+     "[[1], [0.5], [0.25]]"],
+)  # fmt: skip
+def test_lists_are_read_as_people_paste_them(text):
+    assert parse_schedule(text).scales == (1, 0.5, 0.25)
+
+
+def test_whole_numbers_need_no_spaces():
+    assert parse_schedule("1,1,2").scales == (1, 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "is empty"),
+        ("[ ]", "is empty"),
+        ("0,5", 'entry 1, "0,5", is ambiguous'),
+        ("1,5", 'entry 1, "1,5", is ambiguous'),
+        ("1\n1,5\n", 'entry 2, "1,5", is ambiguous'),
+        ("1,05,1", "is ambiguous"),
+        ("1,2,3; 4", 'entry 1, "1,2,3", is ambiguous'),
+        ("1, 5; 0, 5", "is ambiguous"),
+        ("1,,0.5", "entry 2 is empty"),
+        ("1; ;0,5", "entry 2 is empty"),
+        ("1, nan", 'entry 2, "nan", is not finite'),
+        ("1, 1, 1e999", 'entry 3, "1e999", is not finite'),
+        ("1, 0", 'entry 2, "0", is not positive'),
+        ("\u22120.5", 'entry 1, "-0.5", is not positive'),
+        ("1e-60", "is outside"),
+        ("1, 90%", 'entry 2, "90%", is not a number'),
+        ("1_0", "is not a number"),
+        ("0.9.8", "is not a number"),
+        pytest.param("1 " * 10_001, "entry 10,001 is over the limit of 10,000", id="too long"),
+    ],
+)
+def test_a_bad_entry_is_named(text, message):
+    with pytest.raises(ValueError, match=message):
+        parse_schedule(text)
+
+
+def test_any_list_survives_any_separator():
+    generator = random.Random(0)
+    for count in (1, 2, 3, 50, 10_000):
+        scales = tuple(10 ** generator.uniform(-6, 2) for _ in range(count))
+        for separator in (",", ", ", " ", "\r\n", ";"):
+            assert parse_schedule(separator.join(map(repr, scales))).scales == scales
+        assert parse_schedule("".join(f"{scale!r};" for scale in scales).replace(".", ",")).scales == scales

@@ -1,0 +1,137 @@
+"""The max_error guard in real sampler runs, with faults put into the kernel's results."""
+
+import contextlib
+import math
+import sys
+import types
+
+import pytest
+import torch
+from host.patches import distance, patch, routes, sample, spy, stock
+
+REDONE = "step redone after a layer went over max_error"
+
+
+@pytest.fixture(params=["reference", pytest.param("auto", marks=pytest.mark.gpu)])
+def guarded(comfy, monkeypatch, request):
+    """Samples with `spoil` applied to the results of either engine."""
+
+    def run(work, spoil=None, sampling=None, **widgets):
+        spy(comfy, monkeypatch, spoil, "attention" if request.param == "auto" else "reference_attention")
+        return sample(comfy, work, sampling, engine=request.param, min_tokens=1, **widgets)
+
+    return run
+
+
+def moves(summary):
+    return [(move["block"], move["to"], move["step"]) for move in summary["demoted"]]
+
+
+def test_healthy_layers_pass_and_the_image_is_unchanged(guarded, flux):
+    latent, summary = guarded(flux)
+    assert (summary["probes"], summary["repeats"], routes(summary)) == (8, 0, {"fast": 16})
+    assert 0.001 < summary["worst_error"] < 0.05
+    unguarded, summary = guarded(flux, max_error=0)
+    assert torch.equal(latent, unguarded) and summary["probes"] == 0
+
+
+@pytest.mark.parametrize("name", ["flux", "wan"])
+@pytest.mark.parametrize("sampler", ["euler", "heun"])
+def test_a_threshold_that_nothing_meets_gives_the_stock_image(guarded, name, sampler, request):
+    work, sampling = request.getfixturevalue(name), {"sampler": sampler, "cfg": 2.0}
+    latent, summary = guarded(work, sampling=sampling, max_error=1e-6)
+    assert torch.equal(latent, stock(work, **sampling))
+    assert routes(summary).keys() == {REDONE, "over max_error"} and summary["repeats"] == 2
+
+
+def test_one_bad_head_moves_one_layer_to_accurate(guarded, flux):
+    def spoil(result, number, keywords):
+        if number % 4 == 2 and keywords["precision"] == "fast":
+            result[:, 1] *= 1.12  # under the threshold when averaged over both heads
+
+    latent, summary = guarded(flux, spoil)
+    assert moves(summary) == [(2, "accurate", 1)] and summary["demoted"][0]["error"] == pytest.approx(0.12, abs=0.01)
+    assert routes(summary) == {REDONE: 4, "fast": 9, "accurate": 3}
+    assert summary["notes"] == ["Over max_error and moved to accurate: block 2."]
+    assert distance(latent, stock(flux)) < 0.02
+
+
+def test_nan_is_blamed_on_the_layer_that_made_it(guarded, flux):
+    latent, summary = guarded(flux, lambda result, number, _: number in (1, 5) and result.fill_(math.nan))
+    assert moves(summary) == [(1, "accurate", 1), (1, "stock", 2)] and summary["demoted"][0]["error"] is None
+    assert distance(latent, stock(flux)) < 0.02
+
+
+def test_infinity_in_a_row_that_is_not_sampled_is_caught(guarded, flux):
+    latent, summary = guarded(flux, lambda result, number, _: number == 1 and result[0, 0, 0].fill_(math.inf))
+    assert summary["repeats"] == 1 and distance(latent, stock(flux)) < 0.02
+
+
+def test_a_layer_that_goes_bad_at_low_noise_is_caught(guarded, flux):
+    summary = guarded(flux, lambda result, number, _: number == 8 and result.mul_(2))[1]
+    assert moves(summary) == [(0, "accurate", 3)]
+
+
+def test_nan_between_probes_never_reaches_the_image(guarded, flux):
+    latent, summary = guarded(flux, lambda result, number, _: number in (4, 20) and result.fill_(math.nan))
+    assert distance(latent, stock(flux)) < 0.02
+    assert "sampled again" in summary["notes"][0] and moves(summary) == [(0, "accurate", 2)]
+
+
+def test_a_model_that_gives_nan_by_itself_is_not_sampled_twice(comfy, flux):
+    model = flux.model.clone()
+    model.add_object_patch("diffusion_model.final_layer.norm_final", torch.nn.Threshold(1e9, math.nan))
+    summary = sample(comfy, flux, model=model)[1]
+    assert summary["notes"] == ["The model's output is not finite with stock attention either."]
+    assert (summary["repeats"], summary["demoted"]) == (1, [])
+
+
+def test_a_trip_is_forgotten_by_the_next_run(comfy, flux, monkeypatch):
+    model = patch(comfy, flux.model)
+    expected = stock(flux, model=model)
+    spy(comfy, monkeypatch, lambda result, number, _: number == 0 and result.mul_(2))
+    assert not torch.equal(stock(flux, model=model), expected)
+    assert torch.equal(stock(flux, model=model), expected)
+
+
+def test_each_branch_of_a_split_cfg_is_probed(comfy, flux):
+    from dataclasses import replace
+
+    from host.models import conditioning
+
+    work = replace(flux, negative=conditioning(7, 4096, seed=3))
+    latent, summary = sample(comfy, work, {"cfg": 2.0}, max_error=1e-6)
+    assert torch.equal(latent, stock(work, cfg=2.0)) and summary["repeats"] == 4
+
+
+def test_a_redone_step_still_gets_its_controlnet(comfy, sd15):
+    def add_control(apply_model, call):
+        control = {"middle": [torch.ones(1, 320, 8, 8).to(call["input"].device)], "output": []}
+        return apply_model(call["input"], call["timestep"], **{**call["c"], "control": control})
+
+    model = sd15.model.clone()
+    model.set_model_unet_function_wrapper(add_control)
+    expected = stock(sd15, model=model, steps=1)
+    assert not torch.equal(expected, stock(sd15, steps=1))
+    assert torch.equal(sample(comfy, sd15, {"steps": 1}, model=model, max_error=1e-6)[0], expected)
+
+
+def test_easycache_does_not_replay_a_rejected_step(comfy, wan, monkeypatch):
+    from comfy_extras.nodes_easycache import EasyCacheNode
+
+    def spoil(result, number, keywords):
+        if number >= 8 and keywords["precision"] == "fast":
+            result.mul_(50)
+
+    cached = EasyCacheNode.execute(wan.model, 1e-6, 0.0, 1.0, False)[0]
+    spy(comfy, monkeypatch, spoil)
+    latent, summary = sample(comfy, wan, model=cached)
+    assert routes(summary)[REDONE] == 4 and distance(latent, stock(wan)) < 0.02
+
+
+def test_probes_are_kept_out_of_the_hosts_allocation_replay(comfy, flux, monkeypatch):
+    pauses = []
+    host = sys.modules.get("comfy.model_prefetch", types.SimpleNamespace())
+    monkeypatch.setitem(sys.modules, "comfy.model_prefetch", host)
+    monkeypatch.setattr(host, "pause_malloc_graph", lambda: contextlib.nullcontext(pauses.append(1)), raising=False)
+    assert sample(comfy, flux)[1]["probes"] == len(pauses) == 8
