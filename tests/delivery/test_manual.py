@@ -1,0 +1,45 @@
+"""The manual's links lead somewhere, and its code samples run."""
+
+import functools
+import re
+
+import pytest
+from checkout import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def run_sample(heading, **names):
+    section = (ROOT / "docs" / "python.md").read_text(encoding="utf-8").split(f"\n## {heading}\n")[1]
+    exec(re.search(r"```python\n(.*?)```", section, re.DOTALL)[1], names)  # noqa: S102
+    return names
+
+
+def test_links_lead_to_files():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text("utf-8"))]
+    assert [f"{page.name}: {link}" for page, link in links if not (page.parent / link).exists()] == []
+    assert {(page.parent / link).resolve() for page, link in links if page == PAGES[0]} >= set(PAGES[1:])
+
+
+def test_the_diffusers_sample(monkeypatch):
+    pytest.importorskip("diffusers")
+    from tiny_pipelines import flux
+
+    pipeline = flux()
+    small = functools.partialmethod(type(pipeline).__call__, height=16, width=16, num_inference_steps=2)
+    monkeypatch.setattr(type(pipeline), "__call__", small)
+    names = run_sample("diffusers", pipeline=pipeline)
+    assert names["image"].size == (16, 16) and names["patch"].declined.total() == 4
+
+
+@pytest.mark.gpu
+def test_the_kernel_sample():
+    names = run_sample("The kernel")
+    assert (names["out"] - names["exact"]).norm() < 0.03 * names["exact"].norm()
+
+
+@pytest.mark.gpu
+def test_the_kernels_sample(monkeypatch):
+    pytest.importorskip("kernels", minversion="0.19")
+    monkeypatch.chdir(ROOT)
+    assert run_sample("Hugging Face `kernels`")["out"].isfinite().all()
