@@ -1,0 +1,1 @@
+"""How two images or latents differ. Needs no ComfyUI."""

@@ -1,0 +1,1 @@
+"""Step timing. Only hooks.py needs ComfyUI."""

@@ -1,0 +1,77 @@
+from typing import Any
+
+from comfy_api.latest import io
+from comfy_execution.graph_utils import is_link
+from comfy_execution.utils import get_executing_context
+
+from .host import CATEGORY
+from .step_timer import Timing
+from .timing.history import Timer, find_run
+from .timing.report import Report
+
+
+class Int8TimingReport(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="Int8TimingReport",
+            display_name="INT8 Timing Report",
+            category=CATEGORY,
+            description="Step times of the run that made a latent, and its speed-up over a baseline.",
+            inputs=[
+                io.Latent.Input("latent", tooltip="The timed sampler's output."),
+                Timing.Input("timing", tooltip="From the INT8 Step Timer on that sampler's model."),
+                io.Latent.Input("baseline_latent", optional=True, tooltip="The output of a sampler to compare with."),
+                Timing.Input(
+                    "baseline_timing",
+                    optional=True,
+                    tooltip="From the baseline's timer. Leave it out if both samplers share one timer.",
+                ),
+            ],
+            outputs=[
+                io.Latent.Output(tooltip="The latent, unchanged."),
+                io.String.Output(display_name="text", tooltip="The report as plain text."),
+                io.String.Output(display_name="json", tooltip="Every figure and step time, as versioned JSON."),
+            ],
+            hidden=[io.Hidden.unique_id, io.Hidden.dynprompt],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def execute(
+        cls,
+        latent: dict[str, Any],
+        timing: Timer,
+        baseline_latent: dict[str, Any] | None = None,
+        baseline_timing: Timer | None = None,
+    ) -> io.NodeOutput:
+        context = get_executing_context()
+        prompt_id = context.prompt_id if context else None
+
+        def figures(timer: Timer, latent: dict[str, Any] | None, name: str) -> dict[str, Any] | None:
+            found = latent and find_run(timer, latent["samples"], upstream(cls.hidden, name))
+            if not found:
+                return None
+            run, matched_by = found
+            return {**run.figures, "matched_by": matched_by, "replayed": run.figures["prompt_id"] != prompt_id}
+
+        report = Report(
+            figures(timing, latent, "latent"),
+            figures(baseline_timing or timing, baseline_latent, "baseline_latent"),
+            wants_baseline=bool(baseline_latent or baseline_timing),
+        )
+        panel = {**report.panel(), "prompt_id": prompt_id}
+        return io.NodeOutput(latent, report.text(), report.json(), ui={"int8_report": [panel]})
+
+
+def upstream(hidden: Any, name: str) -> list[str]:
+    """The ids of the nodes that feed one input, nearest first. A script that calls the node has no graph."""
+    graph = hidden.dynprompt
+    if graph is None:
+        return []
+    nodes = [graph.get_node(hidden.unique_id)["inputs"][name][0]]
+    for node in nodes:  # grows as it goes
+        for value in graph.get_node(node)["inputs"].values():
+            if is_link(value) and value[0] not in nodes:
+                nodes.append(value[0])
+    return nodes
