@@ -113,5 +113,6 @@ def load(names: Iterable[str]) -> tuple[list[Contender], dict[str, str]]:
         try:
             found.append(PEERS[name](name))
         except Exception as error:  # A binary built for another torch fails in many ways.
-            absent[name] = describe(error)
+            # A missing name comes with its module's path, and results are meant to be shared.
+            absent[name] = describe(error).removesuffix(f" ({getattr(error, 'path', '')})")
     return found, absent

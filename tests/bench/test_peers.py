@@ -63,6 +63,13 @@ def test_absent_peers_are_named_with_the_reason(libraries, monkeypatch):
     assert "sageattention" in absent["sage"] and "Hopper" in absent["flash3"]
 
 
+def test_a_library_too_old_for_a_peer_is_named_without_its_path(monkeypatch):
+    old = types.ModuleType("comfy_kitchen")
+    old.__file__ = "/home/someone/comfy_kitchen.py"
+    monkeypatch.setitem(sys.modules, "comfy_kitchen", old)
+    assert peers.load(["kitchen-sol"]) == ([], {"kitchen-sol": "cannot import name 'sol_attn' from 'comfy_kitchen'"})
+
+
 @pytest.mark.parametrize("causal", [False, True])
 def test_plain_attention_is_compiled_only_where_its_scores_fit(monkeypatch, qkv, causal):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
