@@ -1,0 +1,27 @@
+import { stepChart } from "../chart.js";
+import { caption, copyButtons, legend, note, table } from "../elements.js";
+
+export const report = {
+  output: "int8_report",
+  width: 420,
+  height: 540,
+  hint: "Connect a timed sampler's latent and its timer, then run.",
+
+  render(data) {
+    // The run itself is last, after its baseline.
+    const kind = (run) => (run === data.series.at(-1) ? "int8-measured" : "int8-baseline");
+    const series = data.series.map((run) => ({ ...run, kind: kind(run) }));
+    return {
+      title: data.title,
+      tone: series.length ? "" : "int8-warning",
+      body: [
+        caption(data.subtitle),
+        ...data.notes.map(note),
+        series.length > 0 && stepChart(series),
+        series.length > 1 && legend(series.map((run) => [run.label, run.kind])),
+        ...data.tables.map(table),
+        copyButtons({ "Copy as Markdown": data.markdown, "Copy as JSON": data.json }),
+      ],
+    };
+  },
+};
