@@ -11,7 +11,7 @@ from .tally import Shape
 
 MAX_BLOCKS = 4096
 DASHES = str.maketrans(dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2212", "-"))
-SEPARATORS = re.compile(r"[\s,;\u3001\ufeff\u200b\[\](){}\"']+")
+SEPARATORS = re.compile(r"[\s,;\u3001\ufeff\u200b\[\]{}\"']+")
 # A dash with a space only before it is a minus sign: "0 -1" is the first and the last block.
 RANGE_MARK = re.compile(r"(?<=[0-9])(?:-[ \t]*|[ \t]+-[ \t]+|[ \t]*(?:\.\.\.?|to)[ \t]*)(?=-?[0-9])", re.IGNORECASE)
 ENTRY = re.compile(r"(-?[0-9]{1,6})(?:~(-?[0-9]{1,6}))?")
@@ -26,6 +26,7 @@ class BlockList:
     @classmethod
     def parse(cls, text: str) -> "BlockList":
         text = RANGE_MARK.sub("~", unicodedata.normalize("NFKC", text).translate(DASHES))
+        text = re.sub(r"^\s*\((.*)\)\s*$", r"\1", text, flags=re.DOTALL)  # "(3)" within a list may mean -3
         ranges = []
         for entry in filter(None, SEPARATORS.split(text)):
             match, shown = ENTRY.fullmatch(entry), entry.replace("~", "-")[:40]

@@ -14,6 +14,7 @@ FORMAT = "int8-attention-profile"
 VERSION = 1
 MAX_BYTES = 4 << 20
 STOCK = "stock"
+KINDS = {dict: "an object", list: "a list", str: "text", int: "a whole number"}
 LADDER = (*PRECISIONS, STOCK)  # from the cheapest to the most exact
 
 
@@ -124,7 +125,7 @@ def _level(stored: Any, path: str) -> Level:
 
 def _typed(value: Any, path: str, kind: type) -> Any:
     if type(value) is not kind:
-        raise ValueError(f"{path} is missing" if value is None else f"{path} is {value!r:.40}, not a {kind.__name__}")
+        raise ValueError(f"{path} is missing" if value is None else f"{path} is {value!r:.40}, not {KINDS[kind]}")
     return value
 
 

@@ -98,7 +98,8 @@ class Router(Hook):
         super().__init__(Engine(settings.engine, settings.min_tokens), **host)
         self.settings = settings
         self.exact_blocks = settings.exact_blocks.resolve(expected_blocks)
-        self.guard: Guard | None = None
+        # Replaced when the steps are known. A guider that skips that wrapper still has each first call probed.
+        self.guard = Guard(settings.max_error, steps=1) if settings.max_error else None
         self.step = 0
         self.repeats = 0
         self.notes: list[str] = []

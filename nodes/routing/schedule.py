@@ -10,7 +10,7 @@ Schedule = ScaleList | Profile
 
 
 def parse_schedule(text: str) -> Schedule:
-    text = text.lstrip("\ufeff")
+    text = re.sub(r"^\s*```[a-z]*|```\s*$", "", text.lstrip("\ufeff"))  # a code fence, copied from a chat
     return Profile.from_json(text) if re.match(r'\s*\{\s*"', text) else ScaleList.parse(text)
 
 

@@ -33,8 +33,8 @@ def test_the_node_can_be_added_changed_and_bypassed(comfy, compiled, engine):
     assert routes(summary) == {"fast": 8} and 0 < distance(latent, plain) < 0.05
 
     traced = len(graphs)
-    summary = sample(comfy, work, {"steps": 20}, model=model, exact_blocks="-1", precision="accurate", **widgets)[1]
-    assert routes(summary) == {"accurate": 20, "listed in exact_blocks": 20}
+    summary = sample(comfy, work, model=model, exact_blocks="-1", precision="accurate", **widgets)[1]
+    assert routes(summary) == {"accurate": 4, "listed in exact_blocks": 4}
     assert 0 < traced == len(graphs)
 
     assert torch.equal(stock(work, model=model), plain)

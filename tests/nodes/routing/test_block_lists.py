@@ -23,6 +23,7 @@ from int8_attention.nodes.routing.summary import spans
         ("\ufeff[0,\r\n\u22122]", {0, 38}),
         ("0\n-1", {0, 39}),
         ("\uff10\uff0c\uff12", {0, 2}),
+        ("(0, 2)", {0, 2}),
         ("007", {7}),
     ],
 )
@@ -33,7 +34,7 @@ def test_lists_are_read_as_people_type_them(text, blocks):
 @pytest.mark.parametrize(
     ("text", "named"),
     [("0, two", "two"), ("1.5", "1.5"), ("5-2", "5-2"), ("-1--3", "-1--3"), ("3-", "3-"), ("1-2-3", "1-2-3"),
-     ("0:4", "0:4"), ("9" * 5000, "999")],
+     ("0:4", "0:4"), ("0, (3)", r"\(3"), ("9" * 5000, "999")],
 )  # fmt: skip
 def test_a_bad_entry_is_named(text, named):
     with pytest.raises(ValueError, match=f'exact_blocks: .*"{named}'):

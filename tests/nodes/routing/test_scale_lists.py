@@ -10,7 +10,7 @@ from int8_attention.nodes.routing.schedule import parse_schedule
     ["1, 0.5, 0.25", "1.0,0.5,0.25,", "1 .5 2.5e-1", "[1.0, 0.5, 0.25]", "(1., +0.5, 0.25)", "{1, 0.5, 0.25}",
      "\ufeff1\r\n0.5\r\n\r\n0.25\r\n", "1,0; 0,5; 0,25", "1;0,5;0,25;", "1.0; 0.5; 0.25", "1\t0.5\u00a00.25",
      '"1,0";"0,5";"0,25"', '["1", "0.5", "0.25"]', "[\n  1,\n  0.5,\n  0.25\n]", "1\uff0c0.5\uff0c0.25",
-     "[[1], [0.5], [0.25]]"],
+     "[[1], [0.5], [0.25]]", "```json\n[1, 0.5, 0.25]\n```\n"],
 )  # fmt: skip
 def test_lists_are_read_as_people_paste_them(text):
     assert parse_schedule(text).scales == (1, 0.5, 0.25)
@@ -31,6 +31,7 @@ def test_whole_numbers_need_no_spaces():
         ("1,05,1", "is ambiguous"),
         ("1,2,3; 4", 'entry 1, "1,2,3", is ambiguous'),
         ("1, 5; 0, 5", "is ambiguous"),
+        (",0.5,1", "entry 1 is empty"),
         ("1,,0.5", "entry 2 is empty"),
         ("1; ;0,5", "entry 2 is empty"),
         ("1, nan", 'entry 2, "nan", is not finite'),
