@@ -37,7 +37,7 @@ class Sample:
 class AttentionSampler:
     def __init__(self, clock: Clock, split_stages: bool) -> None:
         self.clock = clock
-        self.split_stages = split_stages
+        self._stages: Callable[[], Any] = record_stages if split_stages else lambda: nullcontext([])
         self.calls = 0
         self._samples: list[Sample] = []
         self._latest: dict[Shape, Sample] = {}
@@ -69,7 +69,7 @@ class AttentionSampler:
         if not self.clock.can_mark():
             return backend(*args, **kwargs)
 
-        with record_stages() if self.split_stages else nullcontext([]) as stages:
+        with self._stages() as stages:
             start = self.clock.mark()
             result = backend(*args, **kwargs)
             sample = Sample(start, self.clock.mark(), stages, limit=self._random.randint(1, 2 * self._gap - 1))
