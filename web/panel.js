@@ -1,7 +1,7 @@
 // The frame that every panel shares.
 //
 // A view has a size (`width`, `height`), a `hint` to show before there is data, the name of its live `event` or of its
-// `output` key, and `render(data)`, which returns {title, tone, body}.
+// `output` key, and `render(data)`, which returns {title, tone, body}. With `roomBelow` it keeps its height.
 
 import { element } from "./elements.js";
 
