@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 PRECISIONS = ("fast", "accurate")
 MAX_HEAD_DIM = 256
 QUERY_TILE = 64
-STATISTICS_THREADS = 512
+STATISTICS_THREADS = 256
 
 # The most shared memory that one block may ask for, in KiB.
 SHARED_KIB = {
@@ -53,12 +53,12 @@ class Tiles:
     target: str
     head_dim: int
     fast: bool
-    wgmma: bool
     warps: int  # that compute; the wgmma loop adds a producer warpgroup
-    slabs: int  # 16-row slabs of queries per warp
-    block_n: int  # keys per tile
-    stages: int
-    blocks_per_sm: int
+    wgmma: bool = False
+    slabs: int = 1  # 16-row slabs of queries per warp
+    block_n: int = 64  # keys per tile
+    stages: int = 1
+    blocks_per_sm: int = 1
 
     @property
     def name(self) -> str:
@@ -66,7 +66,7 @@ class Tiles:
 
     @property
     def quantize_threads(self) -> int:
-        return 4 * self.block_n
+        return self.block_n
 
     @property
     def qk_dim(self) -> int:
@@ -98,8 +98,9 @@ class Tiles:
 
     @property
     def shared_bytes(self) -> int:
-        queries_and_barriers = 2 * self.block_m // QUERY_TILE * self.query_tile_bytes + 128
-        return self.stages * self.key_tile_bytes + queries_and_barriers * self.wgmma
+        queries = self.block_m // QUERY_TILE * self.query_tile_bytes
+        bookkeeping = 128
+        return self.stages * self.key_tile_bytes + (2 if self.wgmma else 1) * queries + bookkeeping
 
     @property
     def _seed_bytes(self) -> int:
@@ -107,14 +108,20 @@ class Tiles:
 
 
 @cache
-def choose_tiles(target: str, head_dim: int, precision: str) -> Tiles:
-    """The first tiling, in order of preference, that fits the target's shared memory."""
-    fast = precision == "fast"
-    # Past 128 channels the output does not fit the registers of three warpgroups.
+def choose_tiles(target: str, head_dim: int, precision: str, roomy: bool = False) -> Tiles:
+    """The first tiling, in order of preference, that fits the target's shared memory.
+
+    `roomy` gives each thread fewer rows, which leaves registers for masks. It never changes the key tile.
+    """
+    tiling = partial(Tiles, target, head_dim, precision == "fast")
+    # Past 128 channels the output takes too many registers for wgmma's tiles, or for two slabs.
     if target == "sm_90" and head_dim <= 128:
-        candidates = [Tiles(target, head_dim, fast, True, 12, 1, 128, stages, 1) for stages in (4, 3)]
+        candidates = [tiling(wgmma=True, warps=8 if roomy else 12, block_n=128, stages=stages) for stages in (4, 3)]
+    elif roomy or head_dim > (96 if target == "sm_75" else 128):
+        candidates = [tiling(warps=8, block_n=block_n) for block_n in (64, 32)]
     else:
-        candidates = [Tiles(target, head_dim, fast, False, 8, 1, block_n, 2, 1) for block_n in (64, 32)]
+        # Blocks of fewer than 128 queries would ask more of L2 than a GeForce card has.
+        candidates = [tiling(warps=4, slabs=2, blocks_per_sm=3 if head_dim <= 48 and target != "sm_75" else 2)]
     return next(tiles for tiles in candidates if tiles.shared_bytes <= 1024 * SHARED_KIB[target])
 
 

@@ -13,7 +13,7 @@ from .cards import card_of
 from .checks import HALF_TYPES, check_k_range, check_options, check_tensors, softmax_scale
 from .errors import AttentionError
 from .exact import token_major_like
-from .plan import Plan, check_limits
+from .plan import Plan, check_limits, is_aligned
 from .selfcheck import verify
 from .variants import Variant
 
@@ -114,11 +114,11 @@ def _launch(
     if causal and k.shape[2] > q.shape[2]:
         k, v, mask = masks.without_future_keys(k, v, mask, q.shape[2])
     prepared = masks.NO_MASK if mask is None else masks.for_kernel(mask, q.shape[1] // k.shape[1])
-    # Whether a dense mask is copied depends on its address, and the copy has other strides.
-    if plan is None or (prepared.dense and not plan.fits(prepared)):
+    if plan is None:
         card = card_of(q.device)
         tiles = card.tiles(target, q.shape[3], precision)
-        variant = Variant(tiles, q.dtype, None if mask is None else mask.dtype, prepared.dense, bool(causal))
+        mask_dtype = None if mask is None else mask.dtype
+        variant = Variant(tiles, q.dtype, mask_dtype, prepared.dense, bool(causal), is_aligned(q, k, v))
         with torch.cuda.device(q.device):
             capturing = torch.cuda.is_current_stream_capturing()
         # The check reads its result back, which a graph cannot hold: it waits for the first call outside one.
@@ -132,7 +132,7 @@ def _launch(
 
 
 def _layout(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % 16
 
 
 def _check(

@@ -18,7 +18,7 @@ from .stages import mark, recording
 from .variants import MASK_CODES, Variant
 
 # As in layout.cuh.
-_BUFFERS = struct.Struct("<8Qfi")
+_BUFFERS = struct.Struct("<8Qf4x")
 _PROBLEM = struct.Struct("<22q9i2f4x")
 
 MAX_TOKENS = 2**30
@@ -44,6 +44,14 @@ def _strides(tensor: Tensor | None) -> list[int]:
     return [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride())]
 
 
+def is_aligned(*tensors: Tensor) -> bool:
+    """Whether every row can be read in 16-byte vectors."""
+    return all(
+        t.stride(3) == 1 and t.data_ptr() % 16 == 0 and not any(n % 8 for n in (t.shape[3], *_strides(t)[:3]))
+        for t in tensors
+    )
+
+
 class Plan:
     """Serves every call with these shapes, strides and options. Masks come from `masks.for_kernel`."""
 
@@ -64,15 +72,11 @@ class Plan:
         query_tiles_at = per_launch * tiles.head_bytes
         key_tiles_at = query_tiles_at + per_launch * query_bytes
 
-        self._mask_strides = _strides(mask.entries) + _strides(mask.keys)
         self._card = card
         self._scratch_bytes = key_tiles_at + per_launch * key_bytes
         self._out = (q.shape, (queries * heads * dim, dim, heads * dim, 1))
-        self._rows_align = dim % 8 == 0 and all(
-            t.stride(3) == 1 and not any(stride % 8 for stride in _strides(t)[:3]) for t in (q, k, v)
-        )
         self._launches = []
-        strides = _strides(q) + _strides(k) + _strides(v) + self._mask_strides
+        strides = [stride for tensor in (q, k, v, mask.entries, mask.keys) for stride in _strides(tensor)]
         quantize_jobs = 2 * key_tiles + group * ceil_div(query_tiles * QUERY_TILE, tiles.block_n)
         for first in range(0, batch * kv_heads, per_launch):
             count = min(per_launch, batch * kv_heads - first)
@@ -88,12 +92,9 @@ class Plan:
             steps = (
                 ("statistics", kernels.statistics, count * 3 * tiles.qk_dim // 32),
                 ("quantize", kernels.quantize, count * quantize_jobs),
-                ("attention", kernels.attend, min(items, resident) if tiles.wgmma else items),
+                ("attention", kernels.attend, min(3 * items, resident) if tiles.wgmma else items),
             )
             self._launches.append((Parameter(problem), steps))
-
-    def fits(self, mask: masks.KernelMasks) -> bool:
-        return _strides(mask.entries) + _strides(mask.keys) == self._mask_strides
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, mask: masks.KernelMasks, k_range: float | Tensor | None) -> Tensor:
         device = self._card.device
@@ -101,10 +102,9 @@ class Plan:
         scratch = q.new_empty(self._scratch_bytes // 2)
         q_at, k_at, v_at = q.data_ptr(), k.data_ptr(), v.data_ptr()
         range_at, range_value = (k_range.data_ptr(), 1.0) if isinstance(k_range, Tensor) else (0, k_range or 1.0)
-        aligned = self._rows_align and not (q_at | k_at | v_at) % 16
         buffers = Parameter(
             _BUFFERS.pack(
-                q_at, k_at, v_at, out.data_ptr(), *mask.addresses, range_at, scratch.data_ptr(), range_value, aligned
+                q_at, k_at, v_at, out.data_ptr(), *mask.addresses, range_at, scratch.data_ptr(), range_value
             )
         )
         # The public call builds a Stream object, which takes longer than a launch.

@@ -12,7 +12,7 @@ from torch import Tensor
 from .checks import FLOAT32_MAX
 from .config import Tiles, round_up
 
-SAMPLES = 256
+SAMPLES = 160
 TINY = 2.0**-126
 # Inputs shrink by these powers of two first, so that no sum of finite values overflows.
 QK_HEADROOM = 2.0**-16
@@ -117,19 +117,21 @@ def _is_power_of_two(n: int) -> bool:
     return n & (n - 1) == 0
 
 
+def _hadamard(x: Tensor, axis: int) -> Tensor:
+    if x.shape[axis] == 1:
+        return x
+    low, high = (_hadamard(half, axis) for half in x.chunk(2, axis))
+    return torch.cat((low + high, low - high), axis)
+
+
 def _rotate(x: Tensor) -> Tensor:
-    """Spread every channel over all: a Hadamard transform, or one per 32 channels and a reflection across those."""
+    """Spread every channel over all, in an order that needs few exchanges between the four threads of a row."""
     dim = round_up(x.shape[-1], 32)
-    x = F.pad(x, (0, dim - x.shape[-1]))
-    stride = 1
-    while stride < _rotation_gain(dim):
-        low, high = x.unflatten(-1, (-1, 2, stride)).unbind(-2)
-        x = torch.stack((low + high, low - high), -2).flatten(-3)
-        stride *= 2
-    if not _is_power_of_two(dim):
-        blocks = x.unflatten(-1, (-1, 32))
-        x = (blocks - 2 * blocks.mean(-2, keepdim=True)).flatten(-2)
-    return x
+    x = _hadamard(F.pad(x, (0, dim - x.shape[-1])).unflatten(-1, (-1, 4, 8)), -1).unflatten(-1, (2, 4))
+    exchanged = [x[..., i][..., [thread ^ i for thread in range(4)], :] for i in range(4)]
+    x = _hadamard(torch.stack(exchanged, -1), -1).flatten(-3)
+    # Across the runs of 32 channels, a reflection serves where no Hadamard matrix has their count.
+    return (_hadamard(x, -2) if _is_power_of_two(dim) else x - 2 * x.mean(-2, keepdim=True)).flatten(-2)
 
 
 def _rotation_gain(qk_dim: int) -> int:

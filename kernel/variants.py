@@ -30,18 +30,19 @@ class Variant:
     mask_dtype: torch.dtype | None = None
     dense_mask: bool = False
     causal: bool = False
+    aligned: bool = True  # every row of every input is contiguous and made of whole 16-byte vectors
 
     def __str__(self) -> str:
         parts = [self.tiles.name, "fast" if self.tiles.fast else "accurate", f"head dim {self.tiles.head_dim}"]
         parts.append(str(self.dtype))
         if self.mask_dtype is not None:
             parts.append(f"{'dense' if self.dense_mask else 'key'} mask of {self.mask_dtype}")
-        return ", ".join(parts + ["causal"] * self.causal)
+        return ", ".join(parts + ["causal"] * self.causal + ["unaligned"] * (not self.aligned))
 
     @property
     def quantize(self) -> Unit:
         return self._unit(
-            "quantize.cu", STATISTICS_THREADS=STATISTICS_THREADS, QUANTIZE_THREADS=self.tiles.quantize_threads
+            "quantize.cu", STATISTICS_THREADS=STATISTICS_THREADS, QUANTIZE_THREADS=self.tiles.quantize_threads, ALIGNED=self.aligned
         )
 
     @property

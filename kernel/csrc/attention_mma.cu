@@ -1,23 +1,28 @@
-// The main loop for cards without wgmma. Each warp keeps SLABS x 16 queries in registers and takes them through the key
-// tiles, while the next tile is on its way.
-#define LAB_BEFORE_EXP
-#define LAB_EXP fast_exp2
+// The main loop for cards without wgmma. Each warp takes SLABS x 16 queries through the key tiles. A tile's values load
+// while its scores are computed, and the next tile's keys while the values are in use.
 #include "mma.cuh"
 #include "softmax.cuh"
 
-static_assert(STAGES == 2 && STAGES * sizeof(KeyTile) == SHARED_BYTES && BLOCK_M == THREADS / 32 * SLABS * 16);
-
-struct Queries {
-    u32 fragments[QK_DIM / 32][4];
-    float seed[2];
-
-    __device__ void load(const QueryTile& tile, int row) {
-        UNROLL for (int i = 0; i < QK_DIM / 8; ++i) {
-            fragments[i / 4][i % 4] = reinterpret_cast<const u32*>(&tile.q[i / 2][row + i % 2 * 8])[threadIdx.x % 4];
-        }
-        UNROLL for (int r = 0; r < 2; ++r) seed[r] = tile.seed[row + 8 * r];
-    }
+struct Shared {
+    KeyTile keys;
+    QueryTile queries[BLOCK_M / kQueryTile];
+    // Here to spare the loop's registers.
+    WorkItem item;
+    float inverse_top;
 };
+static_assert(sizeof(Shared) == SHARED_BYTES && BLOCK_M == THREADS / 32 * SLABS * 16);
+
+// Loads are not moved up past this. Without it the compiler fetches so far ahead that it spills.
+__device__ inline void limit_lookahead() { __syncwarp(); }
+
+// For Blackwell the compiler also spills if one slab's scores overlap the other's softmax. A branch that is never taken,
+// but needs that softmax's last weights, keeps them apart.
+__device__ inline void limit_overlap(const u32 (&weights)[kWeightWords], const Problem& problem) {
+#if __CUDA_ARCH__ >= 1000
+    if (weights[kWeightWords - 1] + weights[kWeightWords - 2] == problem.keys && problem.keys < 0) __trap();
+#endif
+    limit_lookahead();
+}
 
 // The B fragments of 16 rows by 32 bytes.
 template <int kColumns, int kRows>
@@ -26,36 +31,31 @@ __device__ inline void load_operand(u32 (&b)[4], const uint4 (&smem)[kColumns][k
     load_matrices(b, &smem[lane / 8 % 2][lane / 16 * 8 + lane % 8] + 2 * step * kRows + 16 * block);
 }
 
-__device__ inline void compute_scores(u32 (&scores)[SLABS][kScores], const Queries (&queries)[SLABS], const KeyTile& tile) {
+// For one slab, which starts at `row` of its tile of queries.
+__device__ inline void compute_scores(u32 (&scores)[kScores], const QueryTile& queries, u32 row, const KeyTile& keys) {
+    const u32 lane = threadIdx.x % 32;
+    const float q_seed[2] = {queries.seed[row + lane / 4], queries.seed[row + lane / 4 + 8]};
     UNROLL for (int block = 0; block < BLOCK_N / 16; ++block) {
-        alignas(16) float seed[4];
-        *reinterpret_cast<float4*>(seed) = reinterpret_cast<const float4*>(tile.seed + threadIdx.x % 4 * kQuarter)[block];
-        UNROLL for (int s = 0; s < SLABS; ++s) {
-            UNROLL for (int i = 0; i < 8; ++i) {
-                scores[s][8 * block + score_index(i % 2, i / 2)] =
-                    __float_as_uint(fmaf(queries[s].seed[i % 2], seed[i / 2], kMagic));
-            }
+        alignas(16) float k_seed[4];
+        *reinterpret_cast<float4*>(k_seed) = reinterpret_cast<const float4*>(keys.seed)[4 * block + lane % 4];
+        UNROLL for (int i = 0; i < 8; ++i) {
+            scores[8 * block + score_index(i % 2, i / 2)] = __float_as_uint(fmaf(q_seed[i % 2], k_seed[i / 2], kMagic));
         }
     }
     UNROLL for (int step = 0; step < QK_DIM / 32; ++step) {
+        u32 a[4], b[4];
+        load_matrices(a, &queries.q[lane / 16][row + lane % 16] + 2 * step * kQueryTile);
         UNROLL for (int block = 0; block < BLOCK_N / 16; ++block) {
-            u32 b[4];
-            load_operand(b, tile.k, step, block);
-            UNROLL for (int s = 0; s < SLABS; ++s) {
-                mma_signed(scores[s] + 8 * block, queries[s].fragments[step], b);
-                mma_signed(scores[s] + 8 * block + 4, queries[s].fragments[step], b + 2);
-            }
+            load_operand(b, keys.k, step, block);
+            mma_signed(scores + 8 * block, a, b);
+            mma_signed(scores + 8 * block + 4, a, b + 2);
         }
     }
 }
 
-__device__ inline void add_values(Slab (&slabs)[SLABS], const u32 (&weights)[SLABS][kWeightWords], const KeyTile& tile,
-                                  const QuarterScales& scales) {
-    float factor[SLABS][2];
-    if constexpr (FAST) {
-        UNROLL for (int s = 0; s < SLABS; ++s) slabs[s].account(factor[s], weights[s], scales);
-    }
+__device__ inline void add_values(Slab (&slabs)[SLABS], const u32 (&weights)[SLABS][kWeightWords], const KeyTile& tile) {
     UNROLL for (int block = 0; block < V_DIM / 16; ++block) {
+        if (block && block % 2 == 0) limit_lookahead();
         u32 product[SLABS][8] = {};
         UNROLL for (int step = 0; step < kWeightWords / 4; ++step) {
             u32 b[4];
@@ -67,48 +67,65 @@ __device__ inline void add_values(Slab (&slabs)[SLABS], const u32 (&weights)[SLA
             }
         }
         if constexpr (FAST) {
-            UNROLL for (int s = 0; s < SLABS; ++s) slabs[s].gather(8 * block, product[s], factor[s]);
+            UNROLL for (int s = 0; s < SLABS; ++s) slabs[s].gather(8 * block, product[s]);
         }
     }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     int8_attention_main(const __grid_constant__ Buffers buffers, const __grid_constant__ Problem problem) {
-    extern __shared__ KeyTile smem[];
+    extern __shared__ Shared shared[];
+    Shared& smem = shared[0];
     const WorkItem item(problem, blockIdx.x);
-    const int first_query = item.first_query + threadIdx.x / 32 * SLABS * 16, query = first_query + threadIdx.x % 32 / 4;
-    const int tiles = visible_tiles(problem, item.first_query + BLOCK_M);
+    const u32 warp_row = threadIdx.x / 32 * SLABS * 16, row = warp_row % kQueryTile + threadIdx.x % 32 / 4;
+    auto query = [&](int s) { return int(smem.item.first_query + warp_row + 16 * s + threadIdx.x % 32 / 4); };
+    const QueryTile& queries = smem.queries[warp_row / kQueryTile];
+    const int key_end = visible_tiles(problem, item.first_query + BLOCK_M) * BLOCK_N;
+    __builtin_assume(key_end > 0);
     const KeyTile* gmem = key_tiles(buffers, problem, item.head);
-    TileCopy copy;
-    copy.start(smem[0], gmem[0]);
 
-    const QueryTile& query_tile = query_tiles(buffers, problem, item.query_head)[query / kQueryTile];
-    Queries queries[SLABS];
+    Copy<sizeof(smem.queries)> query_copy(smem.queries);
+    Copy<sizeof(KeyTile) - sizeof(KeyTile::v)> key_copy(&smem.keys);
+    Copy<sizeof(KeyTile::v)> value_copy(smem.keys.v);
+    query_copy.start(query_tiles(buffers, problem, item.query_head) + item.first_query / kQueryTile);
+    key_copy.start(gmem);
+    if (threadIdx.x == 0) smem.item = item, smem.inverse_top = inverse_top_scale(head_record(buffers, item.head));
+    query_copy.finish();
+
     Slab slabs[SLABS];
-    UNROLL for (int s = 0; s < SLABS; ++s) {
-        queries[s].load(query_tile, query % kQueryTile + 16 * s);
-        slabs[s].start(query_tile, query % kQueryTile + 16 * s, head_record(buffers, item.head));
-    }
-
+    auto q_scale = [&](int s) { return float2{queries.scale[row + 16 * s], queries.scale[row + 16 * s + 8]}; };
 #pragma unroll 1
-    for (int index = 0; index < tiles; ++index) {
-        KeyTile& tile = smem[index % 2];
-        copy.finish(tile);
+    for (int first_key = 0; first_key < key_end; first_key += BLOCK_N, ++gmem) {
+        // The last round loads its own keys again, which is cheaper than a branch.
+        const KeyTile* next = gmem + (first_key + BLOCK_N < key_end);
+        key_copy.finish();
         __syncthreads();
-        if (index + 1 < tiles) copy.start(smem[(index + 1) % 2], gmem[index + 1]);
-        const int first_key = index * BLOCK_N;
-        if (is_dead(tile) || (CAUSAL && first_key >= first_query + SLABS * 16)) continue;
-
-        u32 scores[SLABS][kScores], weights[SLABS][kWeightWords];
-        compute_scores(scores, queries, tile);
-        const QuarterScales scales = tile.scales[threadIdx.x % 4];
-        const bool masked = needs_masking(tile, first_key, first_query);
-        UNROLL for (int s = 0; s < SLABS; ++s) {
-            slabs[s].weigh(weights[s], scores[s], scales, masked, [&](float (&logits)[kScores]) {
-                apply_masks(logits, buffers, problem, item, query + 16 * s, first_key);
-            });
+        if (is_dead(smem.keys)) {
+            __syncthreads();
+            key_copy.start(next);
+            continue;
         }
-        add_values(slabs, weights, tile, scales);
+        value_copy.start(gmem->v);
+
+        u32 weights[SLABS][kWeightWords];
+        const bool masked = needs_masking(smem.keys, first_key, smem.item.first_query + warp_row);
+        // Slab by slab: the scores of both at once would not leave enough registers.
+        UNROLL for (int s = 0; s < SLABS; ++s) {
+            if (s) limit_overlap(weights[0], problem);
+            u32 scores[kScores];
+            compute_scores(scores, queries, warp_row % kQueryTile + 16 * s, smem.keys);
+            const QuarterScales scales = smem.keys.scales[threadIdx.x % 4];
+            auto apply = [&](float (&logits)[kScores]) {
+                apply_masks(logits, buffers, problem, smem.item, query(s), first_key);
+            };
+            if (masked) slabs[s].weigh<true>(weights[s], scores, q_scale(s), scales, smem.inverse_top, apply);
+            else slabs[s].weigh<false>(weights[s], scores, q_scale(s), scales, smem.inverse_top, apply);
+        }
+        value_copy.finish();
+        __syncthreads();
+        key_copy.start(next);
+        add_values(slabs, weights, smem.keys);
     }
-    UNROLL for (int s = 0; s < SLABS; ++s) slabs[s].store(buffers, problem, item, query + 16 * s);
+    key_copy.finish();
+    UNROLL for (int s = 0; s < SLABS; ++s) slabs[s].store(buffers, problem, smem.item, query(s), q_scale(s));
 }

@@ -6,8 +6,8 @@
 constexpr int kChannelsPerLane = QK_DIM / 32;
 
 struct alignas(16) Conditioning {
-    float mean[QK_DIM];       // a value becomes (value * headroom - mean) * gain
-    float gain[QK_DIM];       // 0 past the head dim
+    float gain[QK_DIM];       // a value becomes value * gain + shift; both are 0 past the head dim
+    float shift[QK_DIM];
     float direction[QK_DIM];  // of Q's mean
     float size;               // for Q and K the norm of Q's mean; for V the widest spread
 };
@@ -31,7 +31,7 @@ __device__ inline float relative_levels(const float* spread, float lowest, float
 }
 
 // Scaling a channel up in Q and down in K changes no score, and evens out the two rounding errors.
-__device__ inline void condition_scores(const Head& head, int role, Conditioning& out) {
+__device__ inline void condition_scores(const Head& head, int role, float input_sign, Conditioning& out) {
     const int lane = threadIdx.x % 32;
     float q_level[kChannelsPerLane], k_level[kChannelsPerLane], q_mean[kChannelsPerLane], own_mean[kChannelsPerLane];
     UNROLL for (int i = 0; i < kChannelsPerLane; ++i) {
@@ -46,8 +46,9 @@ __device__ inline void condition_scores(const Head& head, int role, Conditioning
         const u32 channel = 32 * i + lane;
         const float sign = channel >= HEAD_DIM ? 0.0f : channel * channel * channel % 257 % 2 ? -1.0f : 1.0f;
         const float balance = clamp(0.5f * (k_level[i] - q_level[i]), -4.0f, 4.0f);
-        out.mean[channel] = own_mean[i];
-        out.gain[channel] = sign * fast_exp2(role == kQuery ? balance : -balance);
+        const float gain = sign * fast_exp2(role == kQuery ? balance : -balance);
+        out.gain[channel] = gain * (input_sign * kQkHeadroom);
+        out.shift[channel] = gain * -own_mean[i];
         q_mean[i] *= sign * fast_exp2(balance);
         largest = fmaxf(largest, fabsf(q_mean[i]));
     }
@@ -69,8 +70,9 @@ __device__ inline void condition_values(Head& head, bool publish, Conditioning& 
     const float widest = relative_levels(head.spread[kValue], -1.0f, level);
     UNROLL for (int i = 0; i < kChannelsPerLane; ++i) {
         const int channel = 32 * i + lane;
-        out.mean[channel] = mean[i];
-        out.gain[channel] = channel < HEAD_DIM ? fast_exp2(-level[i]) : 0.0f;
+        const float gain = channel < HEAD_DIM ? fast_exp2(-level[i]) : 0.0f;
+        out.gain[channel] = gain * kVHeadroom;
+        out.shift[channel] = gain * -mean[i];
         if (publish) head.out_gain[channel] = fast_exp2(level[i]), head.out_mean[channel] = mean[i];
     }
     if (lane == 0) out.size = widest;

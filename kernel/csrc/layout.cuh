@@ -37,7 +37,6 @@ struct Buffers {
     const float* k_range_on_device;
     u8* scratch;
     float k_range;
-    int aligned;  // every row of every input starts on 16 bytes and is contiguous
 };
 
 // The same for every call of a shape. One launch covers `head_count` key heads, counted across the batch.
@@ -81,17 +80,17 @@ struct alignas(16) QuarterScales {
 
 struct alignas(128) KeyTile {
     uint4 k[QK_DIM / 16][BLOCK_N];
-    uint4 v[BLOCK_N / (FAST ? 16 : 8)][V_DIM];  // transposed
     Seed seed[BLOCK_N];
     QuarterScales scales[4];
     int kind;
+    alignas(128) uint4 v[BLOCK_N / (FAST ? 16 : 8)][V_DIM];  // transposed
 };
 
 static_assert(sizeof(Head) == HEAD_BYTES && sizeof(QueryTile) == QUERY_TILE_BYTES && sizeof(KeyTile) == KEY_TILE_BYTES);
 
 // A thread's accumulators are columns 8j + 2t and 8j + 2t + 1. Rows of K and V are permuted to make these neighbours.
-__device__ constexpr int key_in_row(int row) { return row / 2 % 4 * kQuarter + row / 8 * 2 + row % 2; }
-__device__ constexpr int row_of_channel(int c) { return c / 16 * 16 + c / 2 % 2 * 8 + c / 4 % 4 * 2 + c % 2; }
+__device__ constexpr int row_of_key(int quarter, int key) { return key / 2 * 8 + quarter * 2 + key % 2; }
+__device__ constexpr int row_of_channel(u32 c) { return c / 16 * 16 + c / 2 % 2 * 8 + c / 4 % 4 * 2 + c % 2; }
 
 __device__ inline Head& head_record(const Buffers& buffers, int head) {
     return reinterpret_cast<Head*>(buffers.scratch)[head];

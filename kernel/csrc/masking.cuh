@@ -13,6 +13,8 @@ struct WorkItem {
     int query_head;  // counted within the launch
     int head, first_query;
 
+    WorkItem() = default;
+
     __device__ WorkItem(const Problem& problem, u32 index) {
         const u32 blocks = problem.query_tiles / (BLOCK_M / kQueryTile), block = index % blocks;
         query_head = index / blocks;
@@ -77,12 +79,16 @@ __device__ inline void apply_masks(float (&logit)[kScores], const Buffers& buffe
             }
         }
     } else if constexpr (MASK_TYPE > kBoolMask) {
+        // The eight threads that hold the same keys read one entry each, and pass them round.
         const i64 of_head = head_offset(problem, strides, item.head);
-        UNROLL for (int key = 0; key < kQuarter; ++key) {
-            const i64 index = of_head + min(first_key + key, problem.keys - 1) * strides.channel;
-            const float entry = in_base_2(mask_entry(buffers.mask, MASK_TYPE, index));
-            logit[score_index(0, key)] += entry;
-            logit[score_index(1, key)] += entry;
+        UNROLL for (int key = 0; key < kQuarter; key += 8) {
+            const int own = min(first_key + key + int(threadIdx.x % 32 / 4), problem.keys - 1);
+            const float entries = in_base_2(mask_entry(buffers.mask, MASK_TYPE, of_head + own * strides.channel));
+            UNROLL for (int i = 0; i < 8; ++i) {
+                const float entry = __shfl_sync(kWholeWarp, entries, 4 * i + threadIdx.x % 4);
+                logit[score_index(0, key + i)] += entry;
+                logit[score_index(1, key + i)] += entry;
+            }
         }
     }
     if constexpr (CAUSAL) {

@@ -39,38 +39,43 @@ __device__ inline void mma_halves(float* d, const u32* a, const u32* b) {
 __device__ inline void mma_signed(u32* d, const u32* a, const u32* b) { MMA_BYTES("s8.s8"); }
 __device__ inline void mma_unsigned(u32* d, const u32* a, const u32* b) { MMA_BYTES("u8.u8"); }
 
-// A key tile on its way to shared memory, copied by the whole block while it computes.
-// Turing has no asynchronous copy, so there the tile waits in registers.
-struct TileCopy {
-    static constexpr int kVectors = sizeof(KeyTile) / 16, kRounds = (kVectors + THREADS - 1) / THREADS;
+// kBytes on their way to shared memory, copied by the whole block while it computes.
+// Turing has no asynchronous copy, so there they wait in registers.
+template <int kBytes>
+struct Copy {
+    static constexpr int kVectors = kBytes / 16, kRounds = (kVectors + THREADS - 1) / THREADS;
+    uint4* const smem;
+
+    __device__ explicit Copy(void* destination) : smem(static_cast<uint4*>(destination) + threadIdx.x) {}
 
     template <typename Action>
     __device__ static void for_each_vector(Action action) {
         UNROLL for (int round = 0; round < kRounds; ++round) {
-            const int vector = round * THREADS + threadIdx.x;
-            if (round < kVectors / THREADS || vector < kVectors) action(round, vector);
+            if (round < kVectors / THREADS || round * THREADS + threadIdx.x < kVectors) action(round, round * THREADS);
         }
     }
 
 #if __CUDA_ARCH__ >= 800
-    __device__ void start(KeyTile& smem, const KeyTile& gmem) {
+    __device__ void start(const void* source) {
+        const uint4* gmem = static_cast<const uint4*>(source) + threadIdx.x;
         for_each_vector([&](int, int vector) {
-            asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(u32(__cvta_generic_to_shared(&smem)) + 16 * vector),
-                         "l"(reinterpret_cast<const uint4*>(&gmem) + vector)
+            asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+                         ::"r"(u32(__cvta_generic_to_shared(smem)) + 16 * vector), "l"(gmem + vector)
                          : "memory");
         });
     }
 
-    __device__ void finish(KeyTile&) { asm volatile("cp.async.wait_all;" ::: "memory"); }
+    __device__ void finish() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 #else
     uint4 held[kRounds];
 
-    __device__ void start(KeyTile&, const KeyTile& gmem) {
-        for_each_vector([&](int round, int vector) { held[round] = __ldg(reinterpret_cast<const uint4*>(&gmem) + vector); });
+    __device__ void start(const void* source) {
+        const uint4* gmem = static_cast<const uint4*>(source) + threadIdx.x;
+        for_each_vector([&](int round, int vector) { held[round] = __ldg(gmem + vector); });
     }
 
-    __device__ void finish(KeyTile& smem) {
-        for_each_vector([&](int round, int vector) { reinterpret_cast<uint4*>(&smem)[vector] = held[round]; });
+    __device__ void finish() {
+        for_each_vector([&](int round, int vector) { smem[vector] = held[round]; });
     }
 #endif
 };

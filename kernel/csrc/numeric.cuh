@@ -68,13 +68,13 @@ __device__ inline u32 pack_output(float low, float high) {
 #endif
 }
 
-// The low bytes of four floats that hold kMagic plus an integer.
+// The low bytes of four floats whose mantissas hold integers.
 __device__ inline u32 pack_low_bytes(float a, float b, float c, float d) {
     return __byte_perm(__byte_perm(__float_as_uint(a), __float_as_uint(b), 0x40),
                        __byte_perm(__float_as_uint(c), __float_as_uint(d), 0x40), 0x5410);
 }
 
-// Four non-negative floats, rounded and limited to 255.
+// Four floats from 0 to 255, rounded to bytes.
 __device__ inline u32 pack_weights(float a, float b, float c, float d) {
 #if __CUDA_ARCH__ >= 860
     // The assembler fuses each pair of conversions with its packing.
@@ -85,14 +85,34 @@ __device__ inline u32 pack_weights(float a, float b, float c, float d) {
         : "r"(__float2int_rn(b)), "r"(__float2int_rn(a)), "r"(high));
     return word;
 #else
-    auto round = [](float x) { return fminf(x, 255.0f) + kMagic; };
-    return pack_low_bytes(round(a), round(b), round(c), round(d));
+    return pack_low_bytes(a + kMagic, b + kMagic, c + kMagic, d + kMagic);
 #endif
 }
 
 __device__ inline u32 add_bytes(u32 word, u32 sum) {
     asm("dp4a.u32.u32 %0, %1, 0x01010101, %0;" : "+r"(sum) : "r"(word));
     return sum;
+}
+
+// The bits of the larger magnitude, or of a NaN if either is one.
+__device__ inline u32 max_magnitude(u32 bits, float x) {
+#if __CUDA_ARCH__ >= 800
+    asm("max.NaN.f32 %0, %0, %1;" : "+r"(bits) : "f"(fabsf(x)));
+    return bits;
+#else
+    return max(bits, __float_as_uint(x) & 0x7fffffffu);
+#endif
+}
+
+// Makes the compiler assume that the registers change here.
+template <int kCount>
+__device__ inline void pin(u32 (&registers)[kCount]) {
+    UNROLL for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(registers[i])::"memory");
+}
+
+template <int kCount>
+__device__ inline void pin(float (&registers)[kCount]) {
+    UNROLL for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
 
 // Over runs of kLanes neighbouring lanes.

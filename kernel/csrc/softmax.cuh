@@ -13,36 +13,31 @@ constexpr float kLogHalfWeight = 10.0f;             // keeps small fp16 weights 
 // Products of bytes are read as multiples of 2^-149; this lifts them back into range.
 constexpr float kLift = 0x1p100f;
 
+__device__ inline float inverse_top_scale(const Head& head) { return reciprocal(__uint_as_float(head.top_v_scale)); }
+
 struct Slab {
     float out[kOutputs] = {};
     float reference[2] = {-kFloatMax, -kFloatMax};
     float total[2] = {};       // of this thread's weights
-    float lifted[2] = {};      // the same in the output's units, to take V's zero point out again
-    float tile_max[2];         // of the current tile
-    float q_scale[2];
-    float inverse_top;         // of the head's largest V scale
-
-    __device__ void start(const QueryTile& tile, int row, const Head& head) {
-        UNROLL for (int r = 0; r < 2; ++r) q_scale[r] = tile.scale[row + 8 * r];
-        inverse_top = reciprocal(__uint_as_float(head.top_v_scale));
-    }
+    float scaled[2] = {};      // the same with V's scales, to take V's zero point out again
+    float factor[2];           // of the current tile's product of bytes
 
     // From scores, which are the bits of kMagic plus an integer, to the A operand of PV.
-    template <typename ApplyMasks>
-    __device__ void weigh(u32 (&weights)[kWeightWords], const u32 (&scores)[kScores], const QuarterScales& scales,
-                          bool masked, ApplyMasks apply) {
-        // An element's logit lies (x - peak) * slope below the thread's largest, `top`.
-        float x[kScores], peak[2], slope[2], top[2];
+    template <bool kMasked, typename ApplyMasks>
+    __device__ void weigh(u32 (&weights)[kWeightWords], const u32 (&scores)[kScores], float2 q_scale,
+                          const QuarterScales& scales, float inverse_top, ApplyMasks apply) {
+        // A logit lies (peak - x) * slope below the thread's largest. `top` is that largest and `tile_max` the quad's,
+        // both with V's share and against the reference.
+        float x[kScores], peak[2], slope[2], top[2], tile_max[2];
         UNROLL for (int i = 0; i < kScores; ++i) x[i] = __uint_as_float(scores[i]);
-        UNROLL for (int r = 0; r < 2; ++r) slope[r] = clamp(q_scale[r] * scales.k_scale, 0x1p-100f, 0x1p100f);
-        if (masked) {
+        UNROLL for (int r = 0; r < 2; ++r) slope[r] = fminf(fmaf(r ? q_scale.y : q_scale.x, scales.k_scale, 0x1p-100f), 0x1p100f);
+        if constexpr (kMasked) {
             UNROLL for (int i = 0; i < kScores; ++i) x[i] = (x[i] - kMagic) * slope[i / 2 % 2];
             apply(x);
             UNROLL for (int r = 0; r < 2; ++r) {
-                float largest = -kFloatMax;
-                UNROLL for (int key = 0; key < kQuarter; ++key) largest = fmaxf(largest, x[score_index(r, key)]);
-                UNROLL for (int key = 0; key < kQuarter; ++key) x[score_index(r, key)] -= largest;
-                top[r] = largest + scales.log_share, peak[r] = 0.0f, slope[r] = 1.0f;
+                top[r] = -kFloatMax, peak[r] = 0.0f, slope[r] = 1.0f;
+                UNROLL for (int key = 0; key < kQuarter; ++key) top[r] = fmaxf(top[r], x[score_index(r, key)]);
+                UNROLL for (int key = 0; key < kQuarter; ++key) x[score_index(r, key)] -= top[r];
             }
         } else {
             UNROLL for (int r = 0; r < 2; ++r) {
@@ -55,79 +50,71 @@ struct Slab {
             }
         }
         UNROLL for (int r = 0; r < 2; ++r) tile_max[r] = lanes_max<4>(top[r]);
-        if constexpr (!FAST) follow_maximum();
-
-        const float ratio = v_ratio(scales);
-        UNROLL for (int r = 0; r < 2; ++r) {
-            const float level = FAST ? top[r] - tile_max[r] + kLogFullByte
-                                     : top[r] - reference[r] + (kLogHalfWeight + fast_log2(ratio));
-            top[r] = fmaf(-peak[r], slope[r], level);
+        follow(tile_max);
+        UNROLL for (int r = 0; r < 2; ++r) top[r] -= reference[r], tile_max[r] -= reference[r];
+        if constexpr (kMasked) {
+            // Only now: a huge mask entry would have absorbed the share.
+            UNROLL for (int r = 0; r < 2; ++r) {
+                top[r] = fmaxf(top[r] + scales.log_share, -kFloatMax);
+                if constexpr (FAST) tile_max[r] = lanes_max<4>(top[r]);
+            }
         }
-        LAB_BEFORE_EXP
+
+        const float ratio = fmaxf(scales.v_scale * inverse_top, 0x1p-60f);
+        UNROLL for (int r = 0; r < 2; ++r) {
+            const float level = FAST ? top[r] - tile_max[r] + kLogFullByte : top[r] + (kLogHalfWeight + fast_log2(ratio));
+            top[r] = __fmaf_rd(-peak[r], slope[r], level);  // down, so that no weight passes 255
+        }
         float sum[2] = {};
         UNROLL for (int word = 0; word < kWeightWords; ++word) {
             constexpr int kPerWord = FAST ? 4 : 2;
             const int r = word % 2;
             float p[kPerWord];
-#if LAB_POLY
-            if (FAST && word % (kWeightWords / LAB_POLY) == 0) {
-                u32 h[2];
-                UNROLL for (int i = 0; i < 4; ++i) p[i] = __saturatef(fmaf(x[score_index(r, word / 2 * 4 + i)], slope[r], top[r]));
-                UNROLL for (int i = 0; i < 2; ++i) {
-                    h[i] = pack_halves(p[2 * i], p[2 * i + 1]);
-                    asm("{ .reg .b32 c, d, e; mov.b32 c, 0x38003800; mov.b32 d, 0x34003400; mov.b32 e, 0x64006400; fma.rn.f16x2 %0, %0, %0, c; fma.rn.f16x2 %0, %0, %0, d; fma.rn.f16x2 %0, %0, %0, e; }" : "+r"(h[i]));
-                }
-                weights[word] = __byte_perm(h[0], h[1], 0x6420);
-                continue;
-            }
-#endif
             UNROLL for (int i = 0; i < kPerWord; ++i) {
-                p[i] = LAB_EXP(fmaf(x[score_index(r, word / 2 * kPerWord + i)], slope[r], top[r]));
+                p[i] = fast_exp2(fmaf(x[score_index(r, word / 2 * kPerWord + i)], slope[r], top[r]));
             }
             if constexpr (FAST) weights[word] = pack_weights(p[0], p[1], p[kPerWord - 2], p[kPerWord - 1]);
             else weights[word] = pack_halves(p[0], p[1]), sum[r] += p[0] + p[1];
         }
-        if constexpr (!FAST) {
-            UNROLL for (int r = 0; r < 2; ++r) total[r] = fmaf(sum[r], reciprocal(ratio), total[r]);
-        }
-    }
-
-    // Byte weights count against their tile's maximum: gives the factor for this tile's product with V.
-    __device__ void account(float (&factor)[2], const u32 (&weights)[kWeightWords], const QuarterScales& scales) {
-        follow_maximum();
         UNROLL for (int r = 0; r < 2; ++r) {
-            u32 bytes = 0;
-            UNROLL for (int word = r; word < kWeightWords; word += 2) bytes = add_bytes(weights[word], bytes);
-            const float weight = fast_exp2(tile_max[r] - reference[r]);
-            factor[r] = weight * (v_ratio(scales) * kLift);
-            total[r] = fmaf(float(bytes), weight * scales.inverse_share, total[r]);
-            lifted[r] = fmaf(float(bytes) * 0x1p-71f, factor[r], lifted[r]);
+            if constexpr (FAST) {
+                // Bytes count against their tile's maximum.
+                u32 bytes = 0;
+                UNROLL for (int word = r; word < kWeightWords; word += 2) bytes = add_bytes(weights[word], bytes);
+                const float weight = fast_exp2(tile_max[r]), weighted = weight * float(bytes);
+                factor[r] = weight * (ratio * kLift);
+                total[r] = fmaf(weighted, scales.inverse_share, total[r]);
+                scaled[r] = fmaf(weighted, ratio, scaled[r]);
+            } else {
+                total[r] = fmaf(sum[r], reciprocal(ratio), total[r]);
+            }
         }
     }
 
     template <int kCount>
-    __device__ void gather(int first, const u32 (&product)[kCount], const float (&factor)[2]) {
+    __device__ void gather(int first, const u32 (&product)[kCount]) {
         UNROLL for (int i = 0; i < kCount; ++i) {
             out[first + i] = fmaf(__uint_as_float(product[i]), factor[i / 2 % 2], out[first + i]);
         }
     }
 
     // `query` is the thread's first row.
-    __device__ void store(const Buffers& buffers, const Problem& problem, const WorkItem& item, int query) {
+    __device__ void store(const Buffers& buffers, const Problem& problem, const WorkItem& item, int query,
+                          float2 q_scale) {
         const Head& head = head_record(buffers, item.head);
         const u32 heads = problem.kv_heads * problem.group, flat = problem.first_head * problem.group + item.query_head;
         const int quad = threadIdx.x % 4;
         u16* row[2];
-        float zero[2], factor[2], keep[2];
+        float zero[2], keep[2];
         UNROLL for (int r = 0; r < 2; ++r) {
             row[r] = buffers.out + ((i64(flat / heads) * problem.queries + query + 8 * r) * heads + flat % heads) * HEAD_DIM;
             const float sum = lanes_sum<4>(total[r]);
-            zero[r] = FAST ? lanes_sum<4>(lifted[r]) * (kValueZero * 0x1p-78f) : 0.0f;
+            zero[r] = FAST ? lanes_sum<4>(scaled[r]) * (kValueZero * 0x1p-49f) : 0.0f;
             factor[r] = sum == 0.0f ? 0.0f : (FAST ? 0x1p49f : 1.0f) * reciprocal(sum);
             // A fully masked row gives zeros, and a query that is not finite gives NaN.
-            keep[r] = fmaf(q_scale[r], 0.0f, sum == 0.0f ? 0.0f : 1.0f / kVHeadroom);
+            keep[r] = fmaf(r ? q_scale.y : q_scale.x, 0.0f, sum == 0.0f ? 0.0f : 1.0f / kVHeadroom);
         }
-        const float top = __uint_as_float(head.top_v_scale);
+        const float top = head.top_v_scale == __float_as_uint(kTiny) ? 0.0f : __uint_as_float(head.top_v_scale);
         UNROLL for (int block = 0; block < V_DIM / 16; ++block) {
             const int channel = 16 * block + 4 * quad;
             alignas(16) float gain[4], mean[4];
@@ -153,14 +140,12 @@ struct Slab {
     }
 
 private:
-    __device__ float v_ratio(const QuarterScales& scales) const { return fmaxf(scales.v_scale * inverse_top, 0x1p-60f); }
-
-    __device__ void follow_maximum() {
+    __device__ void follow(const float (&tile_max)[2]) {
         const bool behind = tile_max[0] - reference[0] > kSlack || tile_max[1] - reference[1] > kSlack;
         if (!__any_sync(kWholeWarp, behind)) return;
         UNROLL for (int r = 0; r < 2; ++r) {
             const float ahead = fmaxf(reference[r], tile_max[r]), shrink = fast_exp2(reference[r] - ahead);
-            reference[r] = ahead, total[r] *= shrink, lifted[r] *= shrink;
+            reference[r] = ahead, total[r] *= shrink, scaled[r] *= shrink;
             UNROLL for (int i = 0; i < kOutputs / 2; ++i) out[score_index(r, i)] *= shrink;
         }
     }

@@ -4,7 +4,7 @@
 
 #include "numeric.cuh"
 
-constexpr int kSamples = 256;
+constexpr int kSamples = 160;
 constexpr int kStatisticsWarps = STATISTICS_THREADS / 32;
 constexpr int kSamplesPerThread = kSamples / kStatisticsWarps;
 constexpr float kMaskedBelow = 9000.0f;
@@ -57,7 +57,7 @@ __device__ inline float2 moments(const float (&sample)[kSamplesPerThread], const
 }
 
 // One block per key head, tensor and 32 channels.
-extern "C" __global__ void __launch_bounds__(STATISTICS_THREADS)
+extern "C" __global__ void __launch_bounds__(STATISTICS_THREADS, 3)
     int8_attention_statistics(const __grid_constant__ Buffers buffers, const __grid_constant__ Problem problem) {
     constexpr int kBlocksPerTensor = QK_DIM / 32;
     const int head = blockIdx.x / (3 * kBlocksPerTensor), role = blockIdx.x / kBlocksPerTensor % 3;

@@ -12,8 +12,10 @@ struct Barrier {
         asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
     }
 
-    __device__ void arrive() {
-        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+    __device__ void arrive_as_warp() {
+        asm volatile("{ .reg .pred chosen; elect.sync _|chosen, -1; @chosen mbarrier.arrive.shared::cta.b64 _, [%0]; }"
+                     ::"r"(shared_address(this))
+                     : "memory");
     }
 
     __device__ void wait(u32 parity) {
@@ -36,26 +38,13 @@ struct Barrier {
 template <int kRows>
 __device__ inline u64 descriptor(u32 address_in_16_bytes) {
     constexpr u64 kBetweenEightRows = 8;
-#if LAB_SWIZZLE
-    if (kRows) return u64(1) << 62 | u64(64) << 32 | (address_in_16_bytes + (1 << 16));
-#endif
     return kBetweenEightRows << 32 | (address_in_16_bytes + (kRows << 16));
 }
 
-__device__ inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// The compiler does not know that the products run on: this keeps its uses of registers on one side.
-template <int kCount>
-__device__ inline void pin(u32 (&registers)[kCount]) {
-    UNROLL for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(registers[i])::"memory");
-}
-
-template <int kCount>
-__device__ inline void pin(float (&registers)[kCount]) {
-    UNROLL for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(registers[i])::"memory");
-}
-
+// The compiler does not know that the products run on, so their registers are pinned behind the wait.
 template <typename Accumulators>
 __device__ inline void wgmma_wait(Accumulators& accumulators) {
     asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
