@@ -30,7 +30,9 @@ def _scale_at(scales: Tensor | None, timestep: int, q: Tensor) -> float | Tensor
     if scales is None or (isinstance(scales, Tensor) and scales.numel() == 0):
         return None
     if not isinstance(scales, Tensor) or scales.dim() != 1 or scales.dtype != torch.float32:
-        found = f"{scales.dtype} of shape {tuple(scales.shape)}" if isinstance(scales, Tensor) else type(scales).__name__
+        found = (
+            f"{scales.dtype} of shape {tuple(scales.shape)}" if isinstance(scales, Tensor) else type(scales).__name__
+        )
         raise AttentionError(f"timestep_scales is a {found}; it must be a float32 vector", "timestep_scales")
     if isinstance(timestep, bool) or not isinstance(timestep, (int, Integral)) or not 0 <= timestep < len(scales):
         raise AttentionError(f"timestep is {timestep!r}; it must be an integer from 0 to {len(scales) - 1}", "timestep")

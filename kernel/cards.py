@@ -55,8 +55,8 @@ class Card:
         self.lock = threading.RLock()
         self._loaded: dict[Variant, Kernels] = {}
 
-    def tiles(self, target: str | None, head_dim: int, precision: str) -> Tiles:
-        tiles = choose_tiles(target or self.target, head_dim, precision)
+    def tiles(self, target: str | None, head_dim: int, precision: str, roomy: bool = False) -> Tiles:
+        tiles = choose_tiles(target or self.target, head_dim, precision, roomy)
         if (tiles.wgmma and self.capability != 90) or tiles.shared_bytes > 1024 * SHARED_KIB[self.target]:
             raise KernelUnavailable(f"target is {target!r}, which {self.name} ({self.target}) cannot run", "target")
         return tiles
@@ -69,7 +69,9 @@ class Card:
 
     def _build(self, variant: Variant) -> Kernels:
         tiles, nvrtc = variant.tiles, self._nvrtc
-        chosen = architecture(None if tiles.target == self.target else tiles.target, self.capability, nvrtc.capabilities)
+        chosen = architecture(
+            None if tiles.target == self.target else tiles.target, self.capability, nvrtc.capabilities
+        )
         if chosen is None:
             raise JitError(f"NVRTC {nvrtc.version[0]}.{nvrtc.version[1]} cannot compile for {self.name}; update torch")
 
@@ -82,8 +84,8 @@ class Card:
             quantize, attend = map(load_module, images)
             return Kernels(
                 Function(quantize, "int8_attention_statistics", STATISTICS_THREADS),
-                Function(quantize, "int8_attention_quantize", tiles.quantize_threads),
-                Function(attend, "int8_attention_main", tiles.threads, tiles.shared_bytes),
+                Function(quantize, "int8_attention_quantize", tiles.quantize_threads, starts_early=tiles.wgmma),
+                Function(attend, "int8_attention_main", tiles.threads, tiles.shared_bytes, tiles.wgmma),
             )
 
 
@@ -94,7 +96,7 @@ def card_of(device: torch.device | str) -> Card:
     """Raises KernelUnavailable where the kernel cannot run."""
     device = torch.device(device)
     if device.type != "cuda":
-        raise KernelUnavailable(f"q is on {device}; INT8 attention needs an NVIDIA GPU, RTX 20 or later")
+        raise KernelUnavailable(f"the tensors are on {device}; INT8 attention needs an NVIDIA GPU, RTX 20 or later")
     if torch.version.hip:
         raise KernelUnavailable("this is a ROCm build of torch; INT8 attention needs an NVIDIA GPU, RTX 20 or later")
     if not torch.cuda.is_available():

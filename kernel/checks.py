@@ -87,7 +87,9 @@ def _check_mask(mask: Tensor, scores: tuple[int, ...], device: torch.device) -> 
         raise AttentionError(f"mask is {mask.dtype}; it must be {' or '.join(map(str, MASK_TYPES))}", "mask")
     if mask.device != device:
         raise AttentionError(f"mask has device {mask.device}; it must have q's, {device}", "mask")
-    if mask.dim() > 4 or any(size != 1 and size != full for size, full in zip(mask.shape[::-1], scores[::-1])):
+    if mask.dim() > 4 or any(
+        size != 1 and size != full for size, full in zip(mask.shape[::-1], scores[::-1], strict=False)
+    ):
         raise AttentionError(
             f"mask has shape {tuple(mask.shape)}; it must broadcast to [batch, heads, queries, keys], {scores}", "mask"
         )

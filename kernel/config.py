@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 PRECISIONS = ("fast", "accurate")
@@ -107,28 +107,32 @@ class Tiles:
         return 16 if self.wgmma else 4
 
 
+def needs_room(has_mask: bool, dense_mask: bool, causal: bool) -> bool:
+    return dense_mask or (has_mask and causal)
+
+
 @cache
 def choose_tiles(target: str, head_dim: int, precision: str, roomy: bool = False) -> Tiles:
-    """The first tiling, in order of preference, that fits the target's shared memory.
+    """Tiles that fit the target's registers and shared memory.
 
-    `roomy` gives each thread fewer rows, which leaves registers for masks. It never changes the key tile.
+    `roomy` leaves registers for masks, with fewer rows per block or thread. It never changes the key tile.
     """
     tiling = partial(Tiles, target, head_dim, precision == "fast")
+    turing = target == "sm_75"  # its copies pass through registers
     # Past 128 channels the output takes too many registers for wgmma's tiles, or for two slabs.
     if target == "sm_90" and head_dim <= 128:
-        candidates = [tiling(wgmma=True, warps=8 if roomy else 12, block_n=128, stages=stages) for stages in (4, 3)]
-    elif roomy or head_dim > (96 if target == "sm_75" else 128):
-        candidates = [tiling(warps=8, block_n=block_n) for block_n in (64, 32)]
-    else:
-        # Blocks of fewer than 128 queries would ask more of L2 than a GeForce card has.
-        candidates = [tiling(warps=4, slabs=2, blocks_per_sm=3 if head_dim <= 48 and target != "sm_75" else 2)]
-    return next(tiles for tiles in candidates if tiles.shared_bytes <= 1024 * SHARED_KIB[target])
+        deep = tiling(wgmma=True, warps=8 if roomy else 12, block_n=128, stages=4)
+        return deep if deep.shared_bytes <= 1024 * SHARED_KIB[target] else replace(deep, stages=3)
+    if roomy or head_dim > (80 if turing else 128):
+        return tiling(warps=8, block_n=32 if turing and head_dim > 128 else 64)
+    # Blocks of fewer than 128 queries are as fast on Hopper, but would ask more of L2 than a GeForce card has.
+    return tiling(warps=4, slabs=2, blocks_per_sm=3 if head_dim <= 48 and not turing else 2)
 
 
 def heads_per_launch(heads: int, head_bytes: int, q_bytes: int, head_blocks: int, resident: int, keys: int) -> int:
     """How many key heads share the scratch memory at a time.
 
-    It should stay within a quarter of Q's size, or 64 MiB, and gets more only where that would cost over 2% of the time.
+    It stays within a quarter of Q's size, or 64 MiB, except where that would cost over 2% of the time.
     """
 
     def time(count: int) -> int:

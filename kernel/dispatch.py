@@ -11,6 +11,7 @@ from . import masks
 from ._ops import add_op_namespace_prefix
 from .cards import card_of
 from .checks import HALF_TYPES, check_k_range, check_options, check_tensors, softmax_scale
+from .config import needs_room
 from .errors import AttentionError
 from .exact import token_major_like
 from .plan import Plan, check_limits, is_aligned
@@ -116,7 +117,7 @@ def _launch(
     prepared = masks.NO_MASK if mask is None else masks.for_kernel(mask, q.shape[1] // k.shape[1])
     if plan is None:
         card = card_of(q.device)
-        tiles = card.tiles(target, q.shape[3], precision)
+        tiles = card.tiles(target, q.shape[3], precision, needs_room(mask is not None, prepared.dense, causal))
         mask_dtype = None if mask is None else mask.dtype
         variant = Variant(tiles, q.dtype, mask_dtype, prepared.dense, bool(causal), is_aligned(q, k, v))
         with torch.cuda.device(q.device):
@@ -132,7 +133,7 @@ def _launch(
 
 
 def _layout(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % 16
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), tensor.data_ptr() % 16
 
 
 def _check(

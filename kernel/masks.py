@@ -73,7 +73,7 @@ def for_kernel(mask: Tensor | None, group: int) -> KernelMasks:
 def _in_whole_vectors(mask: Tensor) -> Tensor:
     """The main loop reads eight entries at a time: a mask whose rows do not allow that is copied."""
     keys = mask.shape[3]
-    odd_rows = any(size > 1 and stride % 8 for size, stride in zip(mask.shape[:3], mask.stride()))
+    odd_rows = any(size > 1 and stride % 8 for size, stride in zip(mask.shape[:3], mask.stride()[:3], strict=True))
     if keys % 8 == 0 and mask.stride(3) == 1 and not odd_rows and mask.data_ptr() % 16 == 0:
         return mask
     if keys == 1:

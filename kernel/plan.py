@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
+from threading import get_ident
 
 import torch
 from torch import Tensor
@@ -12,9 +13,9 @@ from . import masks
 from .cards import Card
 from .config import QUERY_TILE, ceil_div, heads_per_launch
 from .errors import AttentionError
-from .jit.driver import Parameter, addresses
+from .jit.driver import Function, Launches
 from .quantization import logit_unit
-from .stages import mark, recording
+from .stages import STAGES, mark, recording
 from .variants import MASK_CODES, Variant
 
 # As in layout.cuh.
@@ -41,7 +42,7 @@ def _strides(tensor: Tensor | None) -> list[int]:
     """The stride of an axis of size 1 means nothing, and 0 broadcasts it."""
     if tensor is None:
         return [0] * 4
-    return [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride())]
+    return [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
 
 
 def is_aligned(*tensors: Tensor) -> bool:
@@ -72,10 +73,11 @@ class Plan:
         query_tiles_at = per_launch * tiles.head_bytes
         key_tiles_at = query_tiles_at + per_launch * query_bytes
 
-        self._card = card
+        self._card, self._device_index = card, card.device.index
         self._scratch_bytes = key_tiles_at + per_launch * key_bytes
         self._out = (q.shape, (queries * heads * dim, dim, heads * dim, 1))
-        self._launches = []
+        self._steps: list[tuple[Function, int, bytes]] = []
+        self._launches: dict[tuple[int, int], Launches] = {}  # per thread and stream
         strides = [stride for tensor in (q, k, v, mask.entries, mask.keys) for stride in _strides(tensor)]
         quantize_jobs = 2 * key_tiles + group * ceil_div(query_tiles * QUERY_TILE, tiles.block_n)
         for first in range(0, batch * kv_heads, per_launch):
@@ -89,35 +91,29 @@ class Plan:
                 *(logit_unit(scale, tiles.qk_dim), math.copysign(1, scale)),
             )
             items = count * group * query_blocks
-            steps = (
-                ("statistics", kernels.statistics, count * 3 * tiles.qk_dim // 32),
-                ("quantize", kernels.quantize, count * quantize_jobs),
-                ("attention", kernels.attend, min(3 * items, resident) if tiles.wgmma else items),
-            )
-            self._launches.append((Parameter(problem), steps))
+            self._steps += [
+                (kernels.statistics, count * 3 * tiles.qk_dim // 32, problem),
+                (kernels.quantize, count * quantize_jobs, problem),
+                # Resident blocks can share an item, down to one tile of queries each.
+                (kernels.attend, min(count * group * query_tiles, resident) if tiles.wgmma else items, problem),
+            ]
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, mask: masks.KernelMasks, k_range: float | Tensor | None) -> Tensor:
-        device = self._card.device
+        # The public call builds a Stream object, which takes longer than a launch.
+        place = (get_ident(), torch._C._cuda_getCurrentRawStream(self._device_index))
+        launches = self._launches.get(place)
+        if launches is None:
+            launches = self._launches[place] = Launches(self._card.context, place[1], _BUFFERS.size, self._steps)
         out = q.new_empty_strided(*self._out)
         scratch = q.new_empty(self._scratch_bytes // 2)
-        q_at, k_at, v_at = q.data_ptr(), k.data_ptr(), v.data_ptr()
         range_at, range_value = (k_range.data_ptr(), 1.0) if isinstance(k_range, Tensor) else (0, k_range or 1.0)
-        buffers = Parameter(
-            _BUFFERS.pack(
-                q_at, k_at, v_at, out.data_ptr(), *mask.addresses, range_at, scratch.data_ptr(), range_value
-            )
-        )
-        # The public call builds a Stream object, which takes longer than a launch.
-        stream = torch._C._cuda_getCurrentRawStream(device.index)
-        stages = recording.stages
-        with self._card.context:
-            for problem, steps in self._launches:
-                parameters = addresses(buffers, problem)
-                for name, function, blocks in steps:
-                    if stages is None:
-                        function.launch(blocks, stream, parameters)
-                    else:
-                        start = mark(device)
-                        function.launch(blocks, stream, parameters)
-                        stages.append((name, start, mark(device)))
+        tensors_at = (q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr())
+        _BUFFERS.pack_into(launches.shared, 0, *tensors_at, *mask.addresses, range_at, scratch.data_ptr(), range_value)
+        if recording.stages is None:
+            launches.run()
+            return out
+        for step in range(len(self._steps)):
+            start = mark(q.device)
+            launches.run(slice(step, step + 1))
+            recording.stages.append((STAGES[step % len(STAGES)], start, mark(q.device)))
         return out

@@ -68,11 +68,13 @@ def quantize(q: Tensor, k: Tensor, v: Tensor, live: Tensor, k_range: Tensor, til
     mean_norm = _norm(q_mean * balance)
     k_bias = (k * (q_mean * balance / mean_norm)).sum(1)
     q, q_scale, q_seed = _quantize_queries(_rotate((q - q_mean) * balance), mean_norm)
+    finite = k.isfinite().all() & (v.isfinite() | ~live[:, None]).all()
     k, k_scale, k_seed = _quantize_keys(_rotate(k), k_bias, k_range, tiles)
     k_seed = k_seed.masked_fill(~F.pad(live, (0, len(k) - len(live))), -torch.inf)
 
     v_channel = _relative(v_spread, 1 / 2)
     v, v_scale = _quantize_values(centered(v, v_mean) / v_channel, v_spread.amax(), tiles)
+    v_scale = torch.where(finite, v_scale, torch.nan)  # a bad key or value shows in its whole head
     return Quantized(q, q_scale, q_seed, k, k_scale, k_seed, v, v_scale, v_channel, v_mean)
 
 

@@ -33,7 +33,7 @@ def self_check(device: torch.device | str, precision: str = "fast", target: str 
 
 
 def verify(card: Card, variant: Variant, measure: bool = True) -> float:
-    """The variant's error on this card, measured once; NaN if not yet. One that does not build or is wrong stays off."""
+    """The variant's error on this card, measured once; NaN until then. One that fails stays off."""
     with card.lock:
         if measure and (card, variant) not in _verdicts:
             _verdicts[card, variant] = _judge(card, variant)

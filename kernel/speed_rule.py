@@ -1,10 +1,35 @@
-"""Which calls the kernel runs faster than stock attention."""
+"""Which calls the kernel runs faster than stock attention: one rule per architecture."""
 
 from __future__ import annotations
+
+from dataclasses import dataclass
 
 import torch
 
 from .cards import card_of
+from .config import MAX_HEAD_DIM
+
+
+@dataclass(frozen=True)
+class Rule:
+    fast_length: int  # the least effective length at which quantization pays for itself
+    accurate_length: int
+    work: float  # the least scores times head dim at which the launches do
+    max_head_dim: int
+    dense_masks: bool
+
+
+# Measured on Hopper. The others are worked out from the cards' published rates, with a margin.
+_HOPPER = Rule(2500, 3000, 2.6e10, 128, dense_masks=False)
+_A100 = Rule(4096, 16384, 2.6e10, 128, dense_masks=False)
+_RTX = Rule(1024, 2048, 4e9, MAX_HEAD_DIM, dense_masks=True)
+
+
+def rule_for(capability: int) -> Rule | None:
+    """None where stock attention has matrix instructions that outrun mma.sync: data-centre Blackwell."""
+    if 100 <= capability < 120:
+        return None
+    return {80: _A100, 90: _HOPPER}.get(capability, _RTX)
 
 
 def is_faster(
@@ -18,5 +43,11 @@ def is_faster(
     dense_mask: bool = False,
 ) -> bool:
     """Whether the whole call, quantization included, should beat SDPA on `device`."""
-    card_of(device)
-    return min(queries, keys) >= 2048
+    rule = rule_for(card_of(device).capability)
+    if rule is None or head_dim > rule.max_head_dim or (dense_mask and not rule.dense_masks):
+        return False
+    # Scores per quantized token, where a key counts twice, for K and V; equal lengths give that length.
+    length = 3 * queries * keys / max(queries + 2 * keys, 1)
+    # Below 64 channels the softmax sets the time.
+    work = batch * heads * queries * keys * max(head_dim, 64)
+    return work >= rule.work and length >= (rule.fast_length if precision == "fast" else rule.accurate_length)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import torch
 
+STAGES = ("statistics", "quantize", "attention")
 Stage = tuple[str, torch.cuda.Event, torch.cuda.Event]
 
 
@@ -31,7 +32,7 @@ def recording_into(stages: list[Stage] | None) -> Iterator[None]:
 def record_stages() -> Iterator[list[Stage]]:
     """Collect (name, start event, end event) for each launch that this thread makes.
 
-    The names are "statistics", "quantize" and "attention". Nothing is synchronized.
+    The names are "statistics", "quantize" and "attention"; long calls repeat them. Nothing is synchronized.
     """
     stages: list[Stage] = []
     with recording_into(stages):

@@ -42,7 +42,10 @@ class Variant:
     @property
     def quantize(self) -> Unit:
         return self._unit(
-            "quantize.cu", STATISTICS_THREADS=STATISTICS_THREADS, QUANTIZE_THREADS=self.tiles.quantize_threads, ALIGNED=self.aligned
+            "quantize.cu",
+            STATISTICS_THREADS=STATISTICS_THREADS,
+            QUANTIZE_THREADS=self.tiles.quantize_threads,
+            ALIGNED=self.aligned,
         )
 
     @property

@@ -15,13 +15,9 @@ static_assert(sizeof(Shared) == SHARED_BYTES && BLOCK_M == THREADS / 32 * SLABS 
 // Loads are not moved up past this. Without it the compiler fetches so far ahead that it spills.
 __device__ inline void limit_lookahead() { __syncwarp(); }
 
-// For Blackwell the compiler also spills if one slab's scores overlap the other's softmax. A branch that is never taken,
-// but needs that softmax's last weights, keeps them apart.
-__device__ inline void limit_overlap(const u32 (&weights)[kWeightWords], const Problem& problem) {
-#if __CUDA_ARCH__ >= 1000
-    if (weights[kWeightWords - 1] + weights[kWeightWords - 2] == problem.keys && problem.keys < 0) __trap();
-#endif
-    limit_lookahead();
+// Where that is not enough: a branch that is never taken, but needs `last`, keeps what follows from overlapping it.
+__device__ inline void limit_overlap(u32 last, const Problem& problem) {
+    if (last == problem.keys && problem.keys < 0) __trap();
 }
 
 // The B fragments of 16 rows by 32 bytes.
@@ -53,9 +49,11 @@ __device__ inline void compute_scores(u32 (&scores)[kScores], const QueryTile& q
     }
 }
 
-__device__ inline void add_values(Slab (&slabs)[SLABS], const u32 (&weights)[SLABS][kWeightWords], const KeyTile& tile) {
+__device__ inline void add_values(Slab (&slabs)[SLABS], const u32 (&weights)[SLABS][kWeightWords], const KeyTile& tile,
+                                  const Problem& problem) {
     UNROLL for (int block = 0; block < V_DIM / 16; ++block) {
         if (block && block % 2 == 0) limit_lookahead();
+        if (FAST && V_DIM > 192 && block % 4 == 0) limit_overlap(block ? __float_as_uint(slabs[0].out[8 * block - 1]) : weights[0][kWeightWords - 1], problem);
         u32 product[SLABS][8] = {};
         UNROLL for (int step = 0; step < kWeightWords / 4; ++step) {
             u32 b[4];
@@ -89,7 +87,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     Copy<sizeof(KeyTile::v)> value_copy(smem.keys.v);
     query_copy.start(query_tiles(buffers, problem, item.query_head) + item.first_query / kQueryTile);
     key_copy.start(gmem);
-    if (threadIdx.x == 0) smem.item = item, smem.inverse_top = inverse_top_scale(head_record(buffers, item.head));
+    if (threadIdx.x == 0) smem.item = item, smem.inverse_top = reciprocal(top_scale(head_record(buffers, item.head)));
     query_copy.finish();
 
     Slab slabs[SLABS];
@@ -111,7 +109,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
         const bool masked = needs_masking(smem.keys, first_key, smem.item.first_query + warp_row);
         // Slab by slab: the scores of both at once would not leave enough registers.
         UNROLL for (int s = 0; s < SLABS; ++s) {
-            if (s) limit_overlap(weights[0], problem);
+            if (s && __CUDA_ARCH__ >= 1000) limit_overlap(weights[0][kWeightWords - 1] + weights[0][kWeightWords - 2], problem);
+            if (s) limit_lookahead();
             u32 scores[kScores];
             compute_scores(scores, queries, warp_row % kQueryTile + 16 * s, smem.keys);
             const QuarterScales scales = smem.keys.scales[threadIdx.x % 4];
@@ -124,7 +123,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
         value_copy.finish();
         __syncthreads();
         key_copy.start(next);
-        add_values(slabs, weights, smem.keys);
+        add_values(slabs, weights, smem.keys, problem);
     }
     key_copy.finish();
     UNROLL for (int s = 0; s < SLABS; ++s) slabs[s].store(buffers, problem, smem.item, query(s), q_scale(s));

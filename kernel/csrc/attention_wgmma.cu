@@ -126,7 +126,7 @@ __device__ inline void consume(const Buffers& buffers, const Problem& problem, S
         const int own_end = needed ? visible_tiles(problem, first_query + kQueryTile) * BLOCK_N : 0;
         const QueryTile& query_tile = smem.queries[queries.stage][consumer];
         auto q_scale = [&] { return float2{query_tile.scale[row], query_tile.scale[row + 8]}; };
-        const float inverse_top = inverse_top_scale(head_record(buffers, item.head));
+        const float inverse_top = reciprocal(top_scale(head_record(buffers, item.head)));
         smem.query_ring.full[queries.stage].wait(queries.parity);
         Slab slab;
 
@@ -179,6 +179,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     }
     __syncthreads();
+    follow_previous_kernel();
 
     if (warpgroup == kConsumers) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));

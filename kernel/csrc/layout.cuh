@@ -92,6 +92,13 @@ static_assert(sizeof(Head) == HEAD_BYTES && sizeof(QueryTile) == QUERY_TILE_BYTE
 __device__ constexpr int row_of_key(int quarter, int key) { return key / 2 * 8 + quarter * 2 + key % 2; }
 __device__ constexpr int row_of_channel(u32 c) { return c / 16 * 16 + c / 2 % 2 * 8 + c / 4 % 4 * 2 + c % 2; }
 
+// On Hopper a kernel starts while the one before it ends: it lets the next one in, then waits for its own inputs.
+__device__ inline void follow_previous_kernel() {
+#if WGMMA
+    asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 __device__ inline Head& head_record(const Buffers& buffers, int head) {
     return reinterpret_cast<Head*>(buffers.scratch)[head];
 }

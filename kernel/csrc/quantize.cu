@@ -12,6 +12,7 @@ constexpr int kResidentThreads = !ALIGNED || QK_DIM > 128 ? 256 : QK_DIM > 64 ? 
 extern "C" __global__ void __launch_bounds__(QUANTIZE_THREADS, kResidentThreads / QUANTIZE_THREADS)
     int8_attention_quantize(const __grid_constant__ Buffers buffers, const __grid_constant__ Problem problem) {
     __shared__ Block smem;
+    follow_previous_kernel();
     if (threadIdx.x < 4) smem.largest[threadIdx.x] = 0;
     const int head = blockIdx.x % problem.head_count, job = blockIdx.x / problem.head_count;
     const int query_job = job - 2 * problem.key_tiles;

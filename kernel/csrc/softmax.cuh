@@ -13,7 +13,8 @@ constexpr float kLogHalfWeight = 10.0f;             // keeps small fp16 weights 
 // Products of bytes are read as multiples of 2^-149; this lifts them back into range.
 constexpr float kLift = 0x1p100f;
 
-__device__ inline float inverse_top_scale(const Head& head) { return reciprocal(__uint_as_float(head.top_v_scale)); }
+// Past L1, which may still hold the line from before the quantization pass was done.
+__device__ inline float top_scale(const Head& head) { return __uint_as_float(__ldcg(&head.top_v_scale)); }
 
 struct Slab {
     float out[kOutputs] = {};
@@ -114,7 +115,8 @@ struct Slab {
             // A fully masked row gives zeros, and a query that is not finite gives NaN.
             keep[r] = fmaf(r ? q_scale.y : q_scale.x, 0.0f, sum == 0.0f ? 0.0f : 1.0f / kVHeadroom);
         }
-        const float top = head.top_v_scale == __float_as_uint(kTiny) ? 0.0f : __uint_as_float(head.top_v_scale);
+        float top = top_scale(head);
+        if (top == kTiny) top = 0.0f;  // V is constant
         UNROLL for (int block = 0; block < V_DIM / 16; ++block) {
             const int channel = 16 * block + 4 * quad;
             alignas(16) float gain[4], mean[4];

@@ -59,6 +59,7 @@ __device__ inline float2 moments(const float (&sample)[kSamplesPerThread], const
 // One block per key head, tensor and 32 channels.
 extern "C" __global__ void __launch_bounds__(STATISTICS_THREADS, 3)
     int8_attention_statistics(const __grid_constant__ Buffers buffers, const __grid_constant__ Problem problem) {
+    follow_previous_kernel();
     constexpr int kBlocksPerTensor = QK_DIM / 32;
     const int head = blockIdx.x / (3 * kBlocksPerTensor), role = blockIdx.x / kBlocksPerTensor % 3;
     const int lane = threadIdx.x % 32, channel = blockIdx.x % kBlocksPerTensor * 32 + lane;

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import struct
 import sys
+from collections.abc import Sequence
 from functools import cache
 
 import torch
@@ -13,6 +14,8 @@ from .errors import JitError
 
 _OUT_OF_MEMORY = 2
 _MAX_DYNAMIC_SHARED_BYTES = 8
+# A CUlaunchAttribute that allows programmatic stream serialization.
+_START_EARLY = (ctypes.c_int * 18)(6, 0, 1)
 
 
 @cache
@@ -45,40 +48,19 @@ def driver_version() -> tuple[int, int]:
 
 
 class Context:
-    """A device's primary context. Inside `with`, it is current in the calling thread, whatever torch's device is."""
+    """A device's primary context, which torch uses. Inside `with` it is current, whatever torch's device is."""
 
     def __init__(self, index: int) -> None:
-        device, self._handle = ctypes.c_int(), ctypes.c_void_p()
+        device, self.handle = ctypes.c_int(), ctypes.c_void_p()
         _call("cuInit", 0)
         _call("cuDeviceGet", ctypes.byref(device), index)
-        _call("cuDevicePrimaryCtxRetain", ctypes.byref(self._handle), device)
-        self._push, self._pop = _library().cuCtxPushCurrent_v2, _library().cuCtxPopCurrent_v2
-        self._popped = ctypes.byref(ctypes.c_void_p())
+        _call("cuDevicePrimaryCtxRetain", ctypes.byref(self.handle), device)
 
     def __enter__(self) -> None:
-        if status := self._push(self._handle):
-            _fail("cuCtxPushCurrent", status)
+        _call("cuCtxPushCurrent_v2", self.handle)
 
     def __exit__(self, *_: object) -> None:
-        self._pop(self._popped)
-
-
-class Function:
-    """A kernel with its block size. Make and launch it inside its context."""
-
-    def __init__(self, module: ctypes.c_void_p, name: str, threads: int, shared_bytes: int = 0) -> None:
-        self._handle, self._threads, self._shared_bytes = ctypes.c_void_p(), threads, shared_bytes
-        self._launch = _library().cuLaunchKernel
-        _call("cuModuleGetFunction", ctypes.byref(self._handle), module, name.encode())
-        _call("cuFuncSetAttribute", self._handle, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
-
-    def launch(self, blocks: int, stream: int, parameters: bytes) -> None:
-        """`parameters` comes from `addresses`."""
-        status = self._launch(
-            self._handle, blocks, 1, 1, self._threads, 1, 1, self._shared_bytes, ctypes.c_void_p(stream), parameters, None
-        )
-        if status:
-            _fail("cuLaunchKernel", status)
+        _call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
 
 
 def load_module(image: bytes) -> ctypes.c_void_p:
@@ -88,13 +70,49 @@ def load_module(image: bytes) -> ctypes.c_void_p:
     return module
 
 
-class Parameter:
-    """A kernel parameter's bytes at a fixed address. The driver copies them during a launch."""
+class Function:
+    """A kernel of a module in the current context.
 
-    def __init__(self, content: bytes) -> None:
-        self._buffer = (ctypes.c_char * len(content)).from_buffer_copy(content)
-        self.address = ctypes.addressof(self._buffer)
+    One that `starts_early` may begin while the kernel before it ends, and must wait for that one's results itself.
+    """
+
+    def __init__(
+        self, module: ctypes.c_void_p, name: str, threads: int, shared_bytes: int = 0, starts_early: bool = False
+    ) -> None:
+        self.handle, self.threads, self.shared_bytes = ctypes.c_void_p(), threads, shared_bytes
+        self.starts_early = starts_early
+        _call("cuModuleGetFunction", ctypes.byref(self.handle), module, name.encode())
+        _call("cuFuncSetAttribute", self.handle, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
 
 
-def addresses(first: Parameter, second: Parameter) -> bytes:
-    return struct.pack("PP", first.address, second.address)
+class Launches:
+    """Launches on one stream with all their arguments packed, to be repeated by one thread.
+
+    Each kernel takes two structs: `shared`, which the caller may rewrite between runs, and one of its own.
+    """
+
+    def __init__(
+        self, context: Context, stream: int, shared_bytes: int, steps: Sequence[tuple[Function, int, bytes]]
+    ) -> None:
+        """`steps` are (function, blocks, own struct)."""
+        self.shared = ctypes.create_string_buffer(shared_bytes)
+        self._context, self._current = context, ctypes.c_void_p()
+        self._current_address = ctypes.byref(self._current)
+        self._get_current, self._launch = _library().cuCtxGetCurrent, _library().cuLaunchKernelEx
+        self._own = [ctypes.create_string_buffer(own) for _, _, own in steps]
+        self._steps = []
+        for (function, blocks, _), own in zip(steps, self._own, strict=True):
+            grid_and_block = (blocks, 1, 1, function.threads, 1, 1, function.shared_bytes)
+            attributes = (ctypes.addressof(_START_EARLY), int(function.starts_early))
+            config = struct.pack("7IPPI4x", *grid_and_block, stream, *attributes)
+            parameters = struct.pack("PP", ctypes.addressof(self.shared), ctypes.addressof(own))
+            self._steps.append((config, function.handle, parameters))
+
+    def run(self, which: slice = slice(None)) -> None:
+        self._get_current(self._current_address)
+        if self._current.value != self._context.handle.value:
+            with self._context:
+                return self.run(which)
+        for config, function, parameters in self._steps[which]:
+            if status := self._launch(config, function, parameters, None):
+                _fail("cuLaunchKernelEx", status)

@@ -1,6 +1,6 @@
 import re
 
-from host import step_time
+from host import call_time, step_time
 
 
 def test_the_script_reports_every_row(comfy, capsys):
@@ -10,3 +10,8 @@ def test_the_script_reports_every_row(comfy, capsys):
         times = re.findall(rf"^  {row} +([\d.]+) ms", printed, re.MULTILINE)
         assert len(times) == 2 and all(float(time) > 0 for time in times), row
     assert re.findall(r"in (\d+) INT8 calls \((\d+) probes", printed) == [("100", "10"), ("80", "8")]
+
+
+def test_call_time_reports_each_shape(comfy, capsys):
+    call_time.main(comfy, ["1x2x64x64", "1x2x96x32x40"])
+    assert len(re.findall(r"stock +[\d.]+ ms, through the node [\d.]+x", capsys.readouterr().out)) == 2

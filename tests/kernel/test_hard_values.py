@@ -77,7 +77,9 @@ def test_scores_at_the_limit_of_the_integers(engine, dim):
 
 
 def loud_channels(engine, gain):
-    return torch.ones(128, device=engine.device).index_fill(0, torch.tensor([3, 40, 41, 99], device=engine.device), gain)
+    return torch.ones(128, device=engine.device).index_fill(
+        0, torch.tensor([3, 40, 41, 99], device=engine.device), gain
+    )
 
 
 def outliers(engine, case):

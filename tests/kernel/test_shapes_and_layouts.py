@@ -78,7 +78,9 @@ def test_scale(engine, scale):
 
 
 @all_engines
-@pytest.mark.parametrize("shape", [(0, 2, 5, 5, 64), (1, 0, 5, 5, 64), (1, 2, 0, 5, 64), (1, 2, 5, 0, 64), (1, 2, 5, 5, 0)])
+@pytest.mark.parametrize(
+    "shape", [(0, 2, 5, 5, 64), (1, 0, 5, 5, 64), (1, 2, 0, 5, 64), (1, 2, 5, 0, 64), (1, 2, 5, 5, 0)]
+)
 def test_empty_tensors(engine, shape):
     q, k, v = engine.inputs(*shape)
     assert torch.equal(engine(q, k, v), torch.zeros_like(q))
