@@ -95,7 +95,10 @@ def _attend(logits: Tensor, data: Quantized, tiles: Tiles) -> Tensor:
         # Bytes against the row's maximum in each tile, so that a long, flat tail is not rounded away.
         by_tile = (logits + ratio.log2()).unflatten(1, (-1, tiles.block_n))
         tile_max = by_tile.amax(2, keepdim=True).clamp(min=-FLOAT32_MAX)
-        scaled = (((by_tile - tile_max).exp2() * 255).round() * tile_max.exp2()).flatten(1)
+        steps = (by_tile - tile_max).exp2() * 255
+        # Every eighth weight rounds up sooner, and stands in for the many small ones that round to zero.
+        steps[..., ::8] += 7 / 16
+        scaled = (steps.round() * tile_max.exp2()).flatten(1)
         weights = scaled / ratio
     else:
         weights = logits.exp2() * 2**10

@@ -12,17 +12,18 @@ from .config import MAX_HEAD_DIM
 
 @dataclass(frozen=True)
 class Rule:
-    fast_length: int  # the least effective length at which quantization pays for itself
-    accurate_length: int
-    work: float  # the least scores times head dim at which the launches do
+    # Per precision: the least effective length at which quantization pays for itself, and the least work (scores times
+    # head dim) at which the launches do.
+    fast: tuple[int, float]
+    accurate: tuple[int, float]
     max_head_dim: int
     dense_masks: bool
 
 
-# Measured on Hopper. The others are worked out from the cards' published rates, with a margin.
-_HOPPER = Rule(2500, 3000, 2.6e10, 128, dense_masks=False)
-_A100 = Rule(4096, 16384, 2.6e10, 128, dense_masks=False)
-_RTX = Rule(1024, 2048, 4e9, MAX_HEAD_DIM, dense_masks=True)
+# Where Hopper draws level with cuDNN, its fastest SDPA. The others come from published rates, with a margin.
+_HOPPER = Rule((1800, 1.6e10), (3000, 2.6e10), 128, dense_masks=False)
+_A100 = Rule((4096, 2.6e10), (16384, 2.6e10), 128, dense_masks=False)
+_RTX = Rule((1024, 4e9), (2048, 4e9), MAX_HEAD_DIM, dense_masks=True)
 
 
 def rule_for(capability: int) -> Rule | None:
@@ -46,8 +47,8 @@ def is_faster(
     rule = rule_for(card_of(device).capability)
     if rule is None or head_dim > rule.max_head_dim or (dense_mask and not rule.dense_masks):
         return False
-    # Scores per quantized token, where a key counts twice, for K and V; equal lengths give that length.
-    length = 3 * queries * keys / max(queries + 2 * keys, 1)
+    least_length, least_work = rule.fast if precision == "fast" else rule.accurate
+    # Scores per quantized token, where a key costs three queries; equal lengths give that length.
+    length = 4 * queries * keys / max(queries + 3 * keys, 1)
     # Below 64 channels the softmax sets the time.
-    work = batch * heads * queries * keys * max(head_dim, 64)
-    return work >= rule.work and length >= (rule.fast_length if precision == "fast" else rule.accurate_length)
+    return length >= least_length and batch * heads * queries * keys * max(head_dim, 64) >= least_work

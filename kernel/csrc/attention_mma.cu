@@ -27,33 +27,43 @@ __device__ inline void load_operand(u32 (&b)[4], const uint4 (&smem)[kColumns][k
     load_matrices(b, &smem[lane / 8 % 2][lane / 16 * 8 + lane % 8] + 2 * step * kRows + 16 * block);
 }
 
-// For one slab, which starts at `row` of its tile of queries.
-__device__ inline void compute_scores(u32 (&scores)[kScores], const QueryTile& queries, u32 row, const KeyTile& keys) {
+// `row` is the warp's first row in its tile of queries.
+__device__ inline void compute_scores(u32 (&scores)[SLABS][kScores], const QueryTile& queries, u32 row,
+                                      const KeyTile& keys) {
     const u32 lane = threadIdx.x % 32;
-    const float q_seed[2] = {queries.seed[row + lane / 4], queries.seed[row + lane / 4 + 8]};
+    float q_seed[SLABS][2];
+    UNROLL for (int i = 0; i < 2 * SLABS; ++i) q_seed[i / 2][i % 2] = queries.seed[row + 8 * i + lane / 4];
     UNROLL for (int block = 0; block < BLOCK_N / 16; ++block) {
         alignas(16) float k_seed[4];
         *reinterpret_cast<float4*>(k_seed) = reinterpret_cast<const float4*>(keys.seed)[4 * block + lane % 4];
-        UNROLL for (int i = 0; i < 8; ++i) {
-            scores[8 * block + score_index(i % 2, i / 2)] = __float_as_uint(fmaf(q_seed[i % 2], k_seed[i / 2], kMagic));
+        UNROLL for (int i = 0; i < 8 * SLABS; ++i) {
+            const int s = i / 8, r = i % 2, key = i % 8 / 2;
+            scores[s][8 * block + score_index(r, key)] = __float_as_uint(fmaf(q_seed[s][r], k_seed[key], kMagic));
         }
     }
     UNROLL for (int step = 0; step < QK_DIM / 32; ++step) {
-        u32 a[4], b[4];
-        load_matrices(a, &queries.q[lane / 16][row + lane % 16] + 2 * step * kQueryTile);
+        u32 a[SLABS][4], b[4];
+        UNROLL for (int s = 0; s < SLABS; ++s) {
+            load_matrices(a[s], &queries.q[lane / 16][row + lane % 16] + 2 * step * kQueryTile + 16 * s);
+        }
         UNROLL for (int block = 0; block < BLOCK_N / 16; ++block) {
             load_operand(b, keys.k, step, block);
-            mma_signed(scores + 8 * block, a, b);
-            mma_signed(scores + 8 * block + 4, a, b + 2);
+            UNROLL for (int s = 0; s < SLABS; ++s) {
+                mma_signed(scores[s] + 8 * block, a[s], b);
+                mma_signed(scores[s] + 8 * block + 4, a[s], b + 2);
+            }
         }
     }
 }
 
 __device__ inline void add_values(Slab (&slabs)[SLABS], const u32 (&weights)[SLABS][kWeightWords], const KeyTile& tile,
                                   const Problem& problem) {
+    constexpr bool kCrowded = FAST && (V_DIM > 192 || (__CUDA_ARCH__ >= 1000 && SLABS * V_DIM > 192));
+    const u32 (&last)[kWeightWords] = weights[SLABS - 1];
+    if (kCrowded) limit_overlap(last[kWeightWords - 1] + last[kWeightWords - 2], problem);
     UNROLL for (int block = 0; block < V_DIM / 16; ++block) {
         if (block && block % 2 == 0) limit_lookahead();
-        if (FAST && V_DIM > 192 && block % 4 == 0) limit_overlap(block ? __float_as_uint(slabs[0].out[8 * block - 1]) : weights[0][kWeightWords - 1], problem);
+        if (block && block % 4 == 0 && kCrowded) limit_overlap(__float_as_uint(slabs[SLABS - 1].out[8 * block - 1]), problem);
         u32 product[SLABS][8] = {};
         UNROLL for (int step = 0; step < kWeightWords / 4; ++step) {
             u32 b[4];
@@ -105,20 +115,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
         }
         value_copy.start(gmem->v);
 
-        u32 weights[SLABS][kWeightWords];
+        u32 scores[SLABS][kScores], weights[SLABS][kWeightWords];
         const bool masked = needs_masking(smem.keys, first_key, smem.item.first_query + warp_row);
-        // Slab by slab: the scores of both at once would not leave enough registers.
+        compute_scores(scores, queries, warp_row % kQueryTile, smem.keys);
         UNROLL for (int s = 0; s < SLABS; ++s) {
-            if (s && __CUDA_ARCH__ >= 1000) limit_overlap(weights[0][kWeightWords - 1] + weights[0][kWeightWords - 2], problem);
-            if (s) limit_lookahead();
-            u32 scores[kScores];
-            compute_scores(scores, queries, warp_row % kQueryTile + 16 * s, smem.keys);
             const QuarterScales scales = smem.keys.scales[threadIdx.x % 4];
             auto apply = [&](float (&logits)[kScores]) {
                 apply_masks(logits, buffers, problem, smem.item, query(s), first_key);
             };
-            if (masked) slabs[s].weigh<true>(weights[s], scores, q_scale(s), scales, smem.inverse_top, apply);
-            else slabs[s].weigh<false>(weights[s], scores, q_scale(s), scales, smem.inverse_top, apply);
+            if (masked) slabs[s].weigh<true>(weights[s], scores[s], q_scale(s), scales, smem.inverse_top, apply);
+            else slabs[s].weigh<false>(weights[s], scores[s], q_scale(s), scales, smem.inverse_top, apply);
         }
         value_copy.finish();
         __syncthreads();

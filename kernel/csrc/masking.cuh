@@ -16,10 +16,11 @@ struct WorkItem {
     WorkItem() = default;
 
     __device__ WorkItem(const Problem& problem, u32 index) {
-        const u32 blocks = problem.query_tiles / (BLOCK_M / kQueryTile), block = index % blocks;
-        query_head = index / blocks;
+        const u32 blocks = problem.query_tiles / (BLOCK_M / kQueryTile), heads = problem.head_count * problem.group;
+        // Head by head, which keeps K and V in L2; causal blocks differ in length, so the longest of all go first.
+        query_head = CAUSAL ? index % heads : index / blocks;
+        first_query = (CAUSAL ? blocks - 1 - index / heads : index % blocks) * BLOCK_M;
         head = u32(query_head) / problem.group;
-        first_query = (CAUSAL ? blocks - 1 - block : block) * BLOCK_M;  // the longest first
     }
 };
 

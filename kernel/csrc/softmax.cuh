@@ -9,6 +9,8 @@ constexpr int kWeightWords = BLOCK_N / (FAST ? 8 : 4);
 // The reference of a row may lag its maximum by this many powers of two, so the output is rarely rescaled.
 constexpr float kSlack = FAST ? 20.0f : 4.0f;
 constexpr float kLogFullByte = 7.994353436858858f;  // log2(255)
+// Added to every eighth weight before rounding, to stand in for the many small ones that round to zero.
+constexpr float kNudge = 7.0f / 16;
 constexpr float kLogHalfWeight = 10.0f;             // keeps small fp16 weights normal
 // Products of bytes are read as multiples of 2^-149; this lifts them back into range.
 constexpr float kLift = 0x1p100f;
@@ -74,6 +76,7 @@ struct Slab {
             UNROLL for (int i = 0; i < kPerWord; ++i) {
                 p[i] = fast_exp2(fmaf(x[score_index(r, word / 2 * kPerWord + i)], slope[r], top[r]));
             }
+            if (FAST && word / 2 % 2 == 0) p[0] += kNudge;
             if constexpr (FAST) weights[word] = pack_weights(p[0], p[1], p[kPerWord - 2], p[kPerWord - 1]);
             else weights[word] = pack_halves(p[0], p[1]), sum[r] += p[0] + p[1];
         }

@@ -46,6 +46,11 @@ def worst_head(result: Tensor, exact: Tensor) -> tuple[Tensor, Tensor]:
     return (error / size.clamp_min(1e-30)).amax((-2, -1)), size.amax((-2, -1))
 
 
+def _stack(tensors: tuple[Tensor, ...]) -> Tensor:
+    """torch.stack in one launch, which it only manages for contiguous tensors; ours are token-major."""
+    return torch.cat([t.transpose(1, 2) for t in tensors]).transpose(1, 2).unflatten(0, (len(tensors), -1))
+
+
 class Reading(NamedTuple):
     error: float
     exact_size: float  # not finite when the call's inputs were already spoiled
@@ -84,5 +89,5 @@ class Probes:
         for group in self._held.values():
             keys, samples, exacts = zip(*group, strict=True)
             self._keys += keys
-            self._figures.append(torch.stack(worst_head(torch.stack(samples), torch.stack(exacts)), dim=1))
+            self._figures.append(torch.stack(worst_head(_stack(samples), _stack(exacts)), dim=1))
         self._held, self._held_bytes = {}, 0

@@ -20,7 +20,7 @@ if __name__ == "__main__":
 
 from host import comfyui, models
 
-FLUX_DEPTH = 57
+DEPTHS = {"flux": 57, "wan": 30}
 
 
 class Stopwatch:
@@ -75,13 +75,11 @@ def contenders(host, work, engine):
         rows["core INT8"].set_model_optimized_attention(attention.attention_comfy_kitchen_int8)
     else:
         print("  core INT8 is not available here")
-    rows |= {"fast": ours(), "accurate": ours(precision="accurate"), "fast, guard off": ours(max_error=0)}
-    return rows | {f"{name} + timer": host.run("Int8StepTimer", model=rows[name])[0] for name in ("stock", "fast")}
+    return rows | {"fast": ours(), "accurate": ours(precision="accurate")}
 
 
-def compare(host, work, engine, steps, rounds):
-    rows, notes = contenders(host, work, engine), {}
-    times = {name: [] for name in rows}
+def compare(host, work, rows, steps, rounds):
+    times, notes = {name: [] for name in rows}, {}
     for name, model in rows.items():
         host.events.clear()
         work.sample(model, steps=1)
@@ -95,47 +93,58 @@ def compare(host, work, engine, steps, rounds):
         print(f"  {name:16} {median:9.3f} ms {medians['stock'] / median:6.3f}x  {notes.get(name, '')}")
 
 
-def guard_cost(host, work, engine):
-    """Times the guard's work and the INT8 calls where they happen, which a difference of two runs is too noisy for."""
-    model = host.run("Int8Attention", model=work.model, engine=engine)[0]
-    work.sample(model, steps=1)
-    probes, engines = host.module("nodes.routing.probe").Probes, host.module("nodes.routing.engine").Engine
-    attention, probing, reading, restart = (Stopwatch() for _ in range(4))
-    read = reading.around(probes.read)
-
-    def read_and_idle(self, output):
-        result = read(self, output)
-        restart.mark()
-        return result
-
-    def first_block(*_):
-        if len(restart.marks) % 2:
-            restart.mark()
-
-    network = work.model.model.diffusion_model
+@contextlib.contextmanager
+def between_steps(work):
+    """Times each gap from the end of a model call to the first block of the next."""
+    watch, network = Stopwatch(), work.model.model.diffusion_model
     blocks = network.double_blocks if hasattr(network, "double_blocks") else network.blocks
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(blocks[0].register_forward_pre_hook(first_block))
-        stack.enter_context(mock.patch.object(engines, "run", attention.around(engines.run)))
-        stack.enter_context(mock.patch.object(probes, "add", probing.around(probes.add)))
-        stack.enter_context(mock.patch.object(probes, "read", read_and_idle))
-        work.sample(model, steps=20)
-    summary, total = host.last_event("summary"), attention.inside()
-    cost = probing.inside() + reading.inside()
-    print(
-        f"  guard, 20 steps: {cost / total:.2%} of {total:.1f} ms in {summary['int8_calls']} INT8 calls "
-        f"({summary['probes']} probes {probing.inside():.2f} ms, readings {reading.inside():.2f} ms)\n"
-        f"    at most {(cost + restart.inside()) / total:.2%} if the GPU idles from each reading to the next step's "
-        f"first block ({restart.inside():.2f} ms); worst error {summary['worst_error']:.2%}, "
-        f"steps redone {summary['repeats']}"
+    with (
+        network.register_forward_hook(watch.mark),
+        blocks[0].register_forward_pre_hook(lambda *_: watch.mark() if len(watch.marks) % 2 else None),
+    ):
+        yield watch
+
+
+def guard_cost(host, work, engine, rounds):
+    """Times the guard's work and the INT8 calls where they happen, which a difference of two runs is too noisy for."""
+    probes, engines = host.module("nodes.routing.probe").Probes, host.module("nodes.routing.engine").Engine
+    guarded, unguarded = (
+        host.run("Int8Attention", model=work.model, engine=engine, **widgets)[0] for widgets in ({}, {"max_error": 0})
     )
+    work.sample(guarded, steps=1)
+    with between_steps(work) as watch:
+        work.sample(unguarded, steps=4)
+    first_gap, *later_gaps = watch.intervals()[::2]
+    read = probes.read
+
+    def note_and_read(self, output):
+        read_in.append(len(watch.marks) // 2)
+        return read(self, output)
+
+    for _ in range(rounds):
+        attention, probing, read_in = Stopwatch(), Stopwatch(), []
+        with (
+            between_steps(work) as watch,
+            mock.patch.object(engines, "run", attention.around(engines.run)),
+            mock.patch.object(probes, "add", probing.around(probes.add)),
+            mock.patch.object(probes, "read", note_and_read),
+        ):
+            work.sample(guarded, steps=20)
+        summary, total, gaps = host.last_event("summary"), attention.inside(), watch.intervals()[::2]
+        # A reading lengthens its step's gap, by its own time and by what the GPU then idles.
+        readings = [gaps[step] - (statistics.median(later_gaps) if step else first_gap) for step in read_in]
+        print(
+            f"  guard, 20 steps: {(probing.inside() + sum(readings)) / total:.2%} of {total:.1f} ms in "
+            f"{summary['int8_calls']} INT8 calls ({summary['probes']} probes {probing.inside():.2f} ms, readings "
+            f"{' + '.join(f'{ms:.2f}' for ms in readings)} ms); worst error {summary['worst_error']:.2%}"
+        )
 
 
 def deepen(work, depth):
-    """Repeats Flux's last block up to the real depth, over which the guard's fixed costs are spread."""
+    """Repeats the last block up to the real depth, over which the guard's and the timer's fixed costs are spread."""
     network = work.model.model.diffusion_model
-    missing = depth - len(network.double_blocks) - len(network.single_blocks)
-    network.single_blocks.extend([network.single_blocks[-1]] * missing)
+    lists = [network.double_blocks, network.single_blocks] if hasattr(network, "double_blocks") else [network.blocks]
+    lists[-1].extend([lists[-1][-1]] * (depth - sum(map(len, lists))))
 
 
 def main(host, tiny=False, names=("flux", "wan")):
@@ -145,10 +154,13 @@ def main(host, tiny=False, names=("flux", "wan")):
         blocks, steps, rounds = {"flux": (6, 10, 2), "wan": (2, 5, 2)}[name]
         work = models.tiny(name) if tiny else models.real_width(name, blocks)
         print(f"{name}, {'tiny' if tiny else f'{blocks} blocks'}: median step")
-        compare(host, work, engine, *((2, 1) if tiny else (steps, rounds)))
+        compare(host, work, contenders(host, work, engine), *((2, 1) if tiny else (steps, rounds)))
+        deepen(work, 5 if tiny else DEPTHS[name])
+        print(f"{name}, at full depth")
         if name == "flux":
-            deepen(work, 5 if tiny else FLUX_DEPTH)
-        guard_cost(host, work, engine)
+            timed = host.run("Int8StepTimer", model=work.model)[0]
+            compare(host, work, {"stock": work.model, "stock + timer": timed}, *((2, 1) if tiny else (4, 4)))
+        guard_cost(host, work, engine, 3 if name == "flux" and not tiny else 1)
 
 
 if __name__ == "__main__":

@@ -6,10 +6,10 @@ from host import call_time, step_time
 def test_the_script_reports_every_row(comfy, capsys):
     step_time.main(comfy, tiny=True)
     printed = capsys.readouterr().out
-    for row in ("stock", "fast", "accurate", "fast, guard off", r"stock \+ timer", r"fast \+ timer"):
+    for row, count in (("stock", 3), ("fast", 2), ("accurate", 2), (r"stock \+ timer", 1)):
         times = re.findall(rf"^  {row} +([\d.]+) ms", printed, re.MULTILINE)
-        assert len(times) == 2 and all(float(time) > 0 for time in times), row
-    assert re.findall(r"in (\d+) INT8 calls \((\d+) probes", printed) == [("100", "10"), ("80", "8")]
+        assert len(times) == count and all(float(time) > 0 for time in times), row
+    assert re.findall(r"in (\d+) INT8 calls \((\d+) probes", printed) == [("100", "10"), ("200", "20")]
 
 
 def test_call_time_reports_each_shape(comfy, capsys):
