@@ -13,6 +13,7 @@ from .errors import AttentionError
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 MASK_TYPES = (torch.bool, *HALF_TYPES, torch.float32)
+MAX_SCALE = 1e20
 FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
@@ -43,11 +44,15 @@ def check_tensors(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dtypes: 
         _check_mask(mask, (*q.shape[:3], k.shape[2]), q.device)
 
 
-def check_options(head_dim: int, scale: float | None, precision: str, target: str | None) -> None:
+def check_options(head_dim: int, scale: float | None, causal: bool, precision: str, target: str | None) -> None:
     if head_dim > MAX_HEAD_DIM:
         raise AttentionError(f"q has head dim {head_dim}; the limit is {MAX_HEAD_DIM}", "q")
-    if scale is not None and not (isinstance(scale, (float, Real)) and -FLOAT32_MAX < scale < FLOAT32_MAX):
-        raise AttentionError(f"scale is {scale!r}; it must be a finite number or None", "scale")
+    if scale is not None and not (isinstance(scale, (float, Real)) and -MAX_SCALE <= scale <= MAX_SCALE):
+        raise AttentionError(
+            f"scale is {scale!r}; it must be None or a finite number up to {MAX_SCALE} in size", "scale"
+        )
+    if not isinstance(causal, int):
+        raise AttentionError(f"causal is {causal!r}; it must be True or False", "causal")
     if precision not in PRECISIONS:
         raise AttentionError(f"precision is {precision!r}; it must be one of {PRECISIONS}", "precision")
     check_target(target)

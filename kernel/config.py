@@ -126,7 +126,7 @@ def choose_tiles(target: str, head_dim: int, precision: str, roomy: bool = False
     if roomy or head_dim > (80 if turing else 128):
         return tiling(warps=8, block_n=32 if turing and head_dim > 128 else 64)
     # Blocks of fewer than 128 queries are as fast on Hopper, but would ask more of L2 than a GeForce card has.
-    return tiling(warps=4, slabs=2, blocks_per_sm=3 if head_dim <= 48 and not turing else 2)
+    return tiling(warps=4, slabs=2, blocks_per_sm=3 if head_dim <= 48 and 80 <= capability_of(target) < 100 else 2)
 
 
 def heads_per_launch(heads: int, head_bytes: int, q_bytes: int, head_blocks: int, resident: int, keys: int) -> int:

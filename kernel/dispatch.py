@@ -12,8 +12,9 @@ from ._ops import add_op_namespace_prefix
 from .cards import card_of
 from .checks import HALF_TYPES, check_k_range, check_options, check_tensors, softmax_scale
 from .config import needs_room
-from .errors import AttentionError
+from .errors import AttentionError, KernelUnavailable
 from .exact import token_major_like
+from .jit.errors import JitError
 from .plan import Plan, check_limits, is_aligned
 from .selfcheck import verify
 from .variants import Variant
@@ -52,10 +53,11 @@ def attention(
     Raises:
         AttentionError: for bad input, and as KernelUnavailable where the kernel cannot run.
     """
-    if not torch.compiler.is_compiling() and type(q) is Tensor:
+    plain = type(q) is type(k) is type(v) is Tensor and (mask is None or type(mask) is Tensor)
+    if not torch.compiler.is_compiling() and plain:
         # The operator's dispatch would double the host time of a call.
         return _launch(q, k, v, mask, scale, causal, precision, target, k_range)
-    _check(q, k, v, mask, scale, precision, target)
+    _check(q, k, v, mask, scale, causal, precision, target)
     _check_no_gradient(q, k, v, mask)
     check_k_range(k_range, q.device)
     if k_range is not None and not isinstance(k_range, Tensor):
@@ -98,11 +100,13 @@ def _launch(
     try:
         key = (_layout(q), _layout(k), _layout(v), mask is not None and _layout(mask), scale, causal, precision, target)
         plan = _plans.get(key)
-    except (AttributeError, TypeError, RuntimeError):
-        _check(q, k, v, mask, scale, precision, target)
-        raise
+    except (AttributeError, TypeError, RuntimeError) as error:
+        _check(q, k, v, mask, scale, causal, precision, target)
+        raise AttentionError(
+            f"q, k, v and mask must have memory of their own, as under vmap they do not: {error}"
+        ) from error
     if plan is None:
-        _check(q, k, v, mask, scale, precision, target)
+        _check(q, k, v, mask, scale, causal, precision, target)
     if torch.is_grad_enabled():
         _check_no_gradient(q, k, v, mask)
     if k_range is not None:
@@ -114,7 +118,7 @@ def _launch(
         check_limits(q, k)
     if causal and k.shape[2] > q.shape[2]:
         k, v, mask = masks.without_future_keys(k, v, mask, q.shape[2])
-    prepared = masks.NO_MASK if mask is None else masks.for_kernel(mask, q.shape[1] // k.shape[1])
+    prepared = masks.NO_MASK if mask is None else masks.for_kernel(mask, q.shape[1] // k.shape[1], causal)
     if plan is None:
         card = card_of(q.device)
         tiles = card.tiles(target, q.shape[3], precision, needs_room(mask is not None, prepared.dense, causal))
@@ -129,7 +133,11 @@ def _launch(
             if len(_plans) >= _MAX_PLANS:
                 _plans.clear()
             _plans[key] = plan
-    return plan.run(q, k, v, prepared, k_range)
+    try:
+        out = plan.run(q, k, v, prepared, k_range)
+    except JitError as error:
+        raise KernelUnavailable(f"the driver refused the INT8 kernel: {error}") from error
+    return masks.fill_uniform_rows(out, v, mask, causal) if prepared.dense else out
 
 
 def _layout(tensor: Tensor) -> tuple[object, ...]:
@@ -137,10 +145,17 @@ def _layout(tensor: Tensor) -> tuple[object, ...]:
 
 
 def _check(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, precision: str, target: str | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+    causal: bool,
+    precision: str,
+    target: str | None,
 ) -> None:
     check_tensors(q, k, v, mask, HALF_TYPES)
-    check_options(q.shape[3], scale, precision, target)
+    check_options(q.shape[3], scale, causal, precision, target)
 
 
 def _check_no_gradient(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:

@@ -11,6 +11,7 @@ from .config import round_up
 
 # An additive entry this far below its row's largest counts as masked; -10000 is a common padding value.
 MASKED_BELOW = 9000.0
+_ABSORBING = -1e20
 
 
 def compact(mask: Tensor) -> Tensor:
@@ -28,17 +29,40 @@ def without_future_keys(
     return k[:, :, :queries], v[:, :, :queries], None if mask is None else compact(mask)[..., :queries]
 
 
-def is_dense(mask: Tensor, group: int) -> bool:
-    """Whether the queries that share a key head (`group` heads do) can differ in their row of a compact mask."""
-    return mask.shape[2] > 1 or (group > 1 and mask.shape[1] > 1)
+def is_dense(mask: Tensor, group: int, causal: bool) -> bool:
+    """Whether the queries that share a key head (`group` heads do) can weigh a compact mask differently."""
+    return mask.shape[2] > 1 or (group > 1 and mask.shape[1] > 1) or (causal and mask.dtype != torch.bool)
 
 
-def live_keys(mask: Tensor, group: int) -> Tensor:
+def live_keys(mask: Tensor, group: int, causal: bool) -> Tensor:
     """True where some query attends to the key: [batch or 1, key heads or 1, 1, keys or 1] from a compact mask."""
     if mask.dtype != torch.bool:
-        mask = mask >= (mask.amax(3, keepdim=True) - MASKED_BELOW).clamp(min=torch.finfo(mask.dtype).min)
+        # A causal row may end at any key, so only earlier entries can outweigh one.
+        largest = mask.cummax(3).values if causal else mask.amax(3, keepdim=True)
+        threshold = (largest - MASKED_BELOW).clamp(min=torch.finfo(mask.dtype).min)
+        if (uniform := _uniform_rows(mask, causal)) is not None:
+            threshold = threshold.masked_fill(uniform, torch.inf)
+        mask = mask >= threshold
     live = mask.any(2, keepdim=True)
     return live.unflatten(1, (-1, group)).any(2) if live.shape[1] > 1 else live
+
+
+def _uniform_rows(mask: Tensor, causal: bool) -> Tensor | None:
+    """The rows of a compact mask that repeat one entry so negative that it absorbs every score."""
+    if causal or mask.shape[2] == 1 or mask.dtype not in (torch.bfloat16, torch.float32):
+        return None
+    low, high = mask.aminmax(dim=3, keepdim=True)
+    return (low == high) & (high < _ABSORBING) & high.isfinite()
+
+
+def fill_uniform_rows(out: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+    """SDPA gives those rows the mean of V. They get it here, so that padded keys need not stay alive for them."""
+    uniform = None if mask is None else _uniform_rows(compact(mask), causal)
+    if uniform is None:
+        return out
+    mean = v.mean(2, keepdim=True, dtype=torch.float32).to(out.dtype)
+    group = out.shape[1] // v.shape[1]
+    return torch.where(uniform, mean[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2), out, out=out)
 
 
 def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
@@ -60,13 +84,13 @@ class KernelMasks:
 NO_MASK = KernelMasks()
 
 
-def for_kernel(mask: Tensor | None, group: int) -> KernelMasks:
+def for_kernel(mask: Tensor | None, group: int, causal: bool) -> KernelMasks:
     if mask is None:
         return NO_MASK
     entries = keys = compact(mask)
-    dense = is_dense(entries, group)
+    dense = is_dense(entries, group, causal)
     if dense:
-        keys, entries = live_keys(entries, group), _in_whole_vectors(entries)
+        keys, entries = live_keys(entries, group, causal), _in_whole_vectors(entries)
     return KernelMasks(entries, keys, dense, (entries.data_ptr(), keys.data_ptr()))
 
 

@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .checks import FLOAT32_MAX
 from .config import Tiles, round_up
 
 SAMPLES = 160
@@ -45,16 +44,22 @@ class Quantized:
 
 def logit_unit(scale: float, qk_dim: int) -> float:
     """What turns a scaled score into a base-2 logit: it undoes the headroom and the rotation's gain."""
-    return min(abs(scale) * math.log2(math.e) / (_rotation_gain(qk_dim) * QK_HEADROOM**2), FLOAT32_MAX)
+    return abs(scale) * math.log2(math.e) / (_rotation_gain(qk_dim) * QK_HEADROOM**2)
 
 
 def quantize(q: Tensor, k: Tensor, v: Tensor, live: Tensor, k_range: Tensor, tiles: Tiles) -> Quantized:
     """q is [group, queries, dim], k and v are [keys, dim], all float32. Keys that are not `live` have no effect."""
     q, k, v = q * QK_HEADROOM, k * QK_HEADROOM, v * V_HEADROOM
     rows = q.flatten(0, 1)
-    q_mean, q_spread = _statistics(rows, torch.ones_like(rows[:, 0], dtype=torch.bool))
-    k_mean, k_spread = _statistics(k, live)
-    v_mean, v_spread = _statistics(v, live)
+    q_mean, q_spread, _ = _statistics(rows, torch.ones_like(rows[:, 0], dtype=torch.bool))
+    k_mean, k_spread, _ = _statistics(k, live)
+    v_mean, v_spread, v_rough = _statistics(v, live)
+    # A large mean takes up part of Q's range too.
+    q_spread = torch.maximum(q_spread, q_mean.abs() / 16)
+    # A mean of V that may be sampling noise is left in: it would give all zeros one rounding error, which never
+    # averages out. In sparse data the outliers are the data, so they keep a say in the spread.
+    v_mean = torch.where(v_mean.abs() < v_rough / 2, 0, v_mean)
+    v_spread = torch.maximum(v_spread, v_rough / 2)
 
     # Scaling a channel up in Q and down in K changes no score, and evens out the two rounding errors.
     balance = (_relative(k_spread, 1 / 16) / _relative(q_spread, 1 / 16)).sqrt().clamp(1 / 16, 16)
@@ -78,8 +83,8 @@ def quantize(q: Tensor, k: Tensor, v: Tensor, live: Tensor, k_range: Tensor, til
     return Quantized(q, q_scale, q_seed, k, k_scale, k_seed, v, v_scale, v_channel, v_mean)
 
 
-def _statistics(x: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
-    """Mean and mean deviation of each channel over a sample of live tokens, with outliers left out."""
+def _statistics(x: Tensor, live: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Per channel, over a sample of live tokens: mean and mean deviation without outliers, and deviation with them."""
     token = torch.arange(len(x), device=x.device)
     first = torch.where(live, token, len(x) - 1).amin()
     span = (torch.where(live, token, 0).amax() - first + 1).clamp(min=1)
@@ -95,13 +100,15 @@ def _statistics(x: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
         return mean, ((sample - mean).abs() * weight).sum(0) / total
 
     mean, spread = moments(usable.float())
-    return moments(usable * (2 - (sample - mean).abs() / (4 * spread).clamp(min=TINY)).clamp(0, 1))
+    return *moments(usable * (2 - (sample - mean).abs() / (4 * spread).clamp(min=TINY)).clamp(0, 1)), spread
 
 
 def _relative(spread: Tensor, floor: float) -> Tensor:
-    """Each channel's spread over the geometric mean of all. The floor covers what the sample may have missed."""
-    level = (spread.clamp(min=TINY) / spread.amax().clamp(min=TINY)).log2().clamp(min=-10)
-    return (level - level.mean()).exp2().clamp(min=floor)
+    """Each channel's spread over the geometric mean of all. One that the sample saw as constant counts as average."""
+    level = (spread.clamp(min=TINY) / spread.amax().clamp(min=TINY)).log2()
+    known = level > -14
+    average = torch.where(known, level, 0).sum() / known.sum()
+    return torch.where(known, level - average, 0).exp2().clamp(min=floor)
 
 
 def _norm(x: Tensor) -> Tensor:
@@ -112,7 +119,7 @@ def _norm(x: Tensor) -> Tensor:
 def _signs(dim: int, device: torch.device) -> Tensor:
     """Fixed, irregular signs: without them the rotation would gather a constant vector into one channel."""
     channel = torch.arange(dim, device=device)
-    return 1.0 - 2.0 * (channel * channel * channel % 257 % 2)
+    return 1.0 - 2.0 * (channel * channel * channel % 257 % 2).float()
 
 
 def _is_power_of_two(n: int) -> bool:

@@ -34,7 +34,7 @@ def reference_attention(
     """
     check_tensors(q, k, v, mask, (*HALF_TYPES, torch.float32))
     batches, heads, queries, dim = q.shape
-    check_options(dim, scale, precision, target)
+    check_options(dim, scale, causal, precision, target)
     check_k_range(k_range, q.device)
     out = token_major_like(q, q.dtype)
     if causal:
@@ -52,7 +52,7 @@ def reference_attention(
     live = torch.ones(1, 1, 1, keys, dtype=torch.bool, device=q.device)
     if mask is not None:
         mask = masks.compact(mask)
-        live = live & masks.live_keys(mask, group)
+        live = live & masks.live_keys(mask, group, causal)
     largest = torch.finfo(q.dtype).max
 
     with torch.autocast(q.device.type, enabled=False):
@@ -67,7 +67,7 @@ def reference_attention(
                     for rows, added in query_chunks(queries, keys, head_mask, causal, data.k):
                         logits = _logits(data, member, rows, unit, added.expand(-1, keys))
                         out[batch, first + member, rows] = _attend(logits, data, tiles).clamp(-largest, largest)
-    return out
+    return masks.fill_uniform_rows(out, v, mask, causal)
 
 
 def _default_target(device: torch.device) -> str:
@@ -82,7 +82,7 @@ def _logits(data: Quantized, member: int, rows: slice, unit: float, added: Tenso
     bias = torch.where(data.k_seed == -torch.inf, data.k_seed, data.q_seed[member, rows] * data.k_seed)
     scores = data.q[member, rows] @ data.k.T + bias.round()
     step = (data.q_scale[member, rows] * unit * data.k_scale).clamp(2.0**-100, 2.0**100)
-    added = torch.where(added == -torch.inf, added, (added * math.log2(math.e)).clamp(min=-3e38))
+    added = torch.where(added == -torch.inf, added, (added * math.log2(math.e)).clamp(-3e38, 3e38))
     return scores * step + F.pad(added, (0, len(data.k) - added.shape[1]))
 
 

@@ -12,6 +12,7 @@ from .cards import Card, card_of
 from .checks import check_options, softmax_scale
 from .errors import KernelUnavailable
 from .exact import exact_attention
+from .jit.errors import JitError
 from .plan import Plan
 from .stages import recording_into
 from .variants import Variant
@@ -27,7 +28,7 @@ _verdicts: dict[tuple[Card, Variant], float | str] = {}
 
 def self_check(device: torch.device | str, precision: str = "fast", target: str | None = None) -> float:
     """The relative error of a small fp16 call on `device`. Raises KernelUnavailable if it cannot run or is wrong."""
-    check_options(128, None, precision, target)
+    check_options(128, None, False, precision, target)
     card = card_of(device)
     return verify(card, Variant(card.tiles(target, 128, precision), torch.float16))
 
@@ -49,7 +50,7 @@ def _judge(card: Card, variant: Variant) -> float | str:
         if error <= LIMIT:
             return error
         cause = f"its self-check gave an error of {error:.3f}, and the limit is {LIMIT}"
-    except KernelUnavailable as failure:
+    except (KernelUnavailable, JitError) as failure:
         cause = str(failure)
     message = (
         f"The INT8 kernel ({variant}) is turned off on {card.name}: {cause}. "
@@ -79,7 +80,7 @@ def _measure(card: Card, variant: Variant) -> float:
     exact = exact_attention(q, k, v, mask, causal=variant.causal)
 
     q, k, v = (tensor.to(card.device) for tensor in (q, k, v))
-    prepared = masks.for_kernel(None if mask is None else mask.to(card.device), 1)
+    prepared = masks.for_kernel(None if mask is None else mask.to(card.device), 1, variant.causal)
     with recording_into(None):
         out = Plan(card, variant, q, k, v, prepared, softmax_scale(None, dim)).run(q, k, v, prepared, None)
     return ((out.cpu() - exact).norm(dim=(2, 3)) / exact.norm(dim=(2, 3))).max().item()

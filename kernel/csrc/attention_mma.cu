@@ -1,7 +1,7 @@
 // The main loop for cards without wgmma. Each warp takes SLABS x 16 queries through the key tiles. A tile's values load
 // while its scores are computed, and the next tile's keys while the values are in use.
+#include "epilogue.cuh"
 #include "mma.cuh"
-#include "softmax.cuh"
 
 struct Shared {
     KeyTile keys;
@@ -63,7 +63,9 @@ __device__ inline void add_values(Slab (&slabs)[SLABS], const u32 (&weights)[SLA
     if (kCrowded) limit_overlap(last[kWeightWords - 1] + last[kWeightWords - 2], problem);
     UNROLL for (int block = 0; block < V_DIM / 16; ++block) {
         if (block && block % 2 == 0) limit_lookahead();
-        if (block && block % 4 == 0 && kCrowded) limit_overlap(__float_as_uint(slabs[SLABS - 1].out[8 * block - 1]), problem);
+        if (block && block % 4 == 0 && kCrowded) {
+            limit_overlap(__float_as_uint(slabs[SLABS - 1].out[8 * block - 1]), problem);
+        }
         u32 product[SLABS][8] = {};
         UNROLL for (int step = 0; step < kWeightWords / 4; ++step) {
             u32 b[4];
@@ -132,5 +134,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
         add_values(slabs, weights, smem.keys, problem);
     }
     key_copy.finish();
-    UNROLL for (int s = 0; s < SLABS; ++s) slabs[s].store(buffers, problem, smem.item, query(s), q_scale(s));
+    UNROLL for (int s = 0; s < SLABS; ++s) store_output(slabs[s], buffers, problem, smem.item, query(s), q_scale(s));
 }

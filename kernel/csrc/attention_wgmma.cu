@@ -1,6 +1,6 @@
 // The main loop for Hopper. Blocks stay resident: one thread streams tiles into shared memory, and each consumer
 // warpgroup takes 64 queries through them, so that one's softmax overlaps the others' matrix products.
-#include "softmax.cuh"
+#include "epilogue.cuh"
 #include "wgmma.cuh"
 
 constexpr int kConsumers = BLOCK_M / kQueryTile;
@@ -49,7 +49,9 @@ struct Schedule {
     }
 
     __device__ u32 item(u32 job) const { return job < whole ? job : whole + (job - whole) / ways; }
-    __device__ bool needs(u32 job, u32 consumer) const { return job < whole || (job - whole) % ways == consumer % ways; }
+    __device__ bool needs(u32 job, u32 consumer) const {
+        return job < whole || (job - whole) % ways == consumer % ways;
+    }
 };
 
 // Consumers compute their scores in turn. Left alone they fall into step, and then nothing overlaps.
@@ -83,7 +85,8 @@ __device__ inline void start_scores(u32 (&scores)[kScores], const QueryTile& que
     wgmma_seed(scores, descriptor<0>(q + sizeof(queries.q) / 16), descriptor<0>(k + sizeof(keys.k) / 16));
     wgmma_fence();  // products of different shapes are ordered only across one
     UNROLL for (int column = 0; column < QK_DIM / 16; column += 2) {
-        wgmma_scores(scores, descriptor<kQueryTile>(q + column * kQueryTile), descriptor<BLOCK_N>(k + column * BLOCK_N));
+        wgmma_scores(scores, descriptor<kQueryTile>(q + column * kQueryTile),
+                     descriptor<BLOCK_N>(k + column * BLOCK_N));
     }
     wgmma_commit();
 }
@@ -161,7 +164,7 @@ __device__ inline void consume(const Buffers& buffers, const Problem& problem, S
             smem.key_ring.full[keys.stage].wait(keys.parity);
             skip_tile();
         }
-        if (needed) slab.store(buffers, problem, item, first_query + row, q_scale());
+        if (needed) store_output(slab, buffers, problem, item, first_query + row, q_scale());
         smem.query_ring.empty[queries.stage].arrive_as_warp();
     }
     if (consumer == 0) await_turn(consumer);  // no barrier is left half complete
@@ -169,7 +172,7 @@ __device__ inline void consume(const Buffers& buffers, const Problem& problem, S
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     int8_attention_main(const __grid_constant__ Buffers buffers, const __grid_constant__ Problem problem) {
-    // Both values go through a shuffle, so that the compiler keeps them and what follows from them in uniform registers.
+    // Both values go through a shuffle, so that the compiler keeps what follows from them in uniform registers.
     extern __shared__ Shared shared[];
     Shared& smem = *static_cast<Shared*>(__cvta_shared_to_generic(__shfl_sync(kWholeWarp, shared_address(shared), 0)));
     const int warpgroup = __shfl_sync(kWholeWarp, threadIdx.x / 128, 0);

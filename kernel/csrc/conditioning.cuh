@@ -12,7 +12,8 @@ struct alignas(16) Conditioning {
     float size;               // for Q and K the norm of Q's mean; for V the widest spread
 };
 
-// log2 of each channel's spread over the geometric mean of all. Returns the widest spread.
+// log2 of each channel's spread over the geometric mean of all; one that the sample saw as constant counts as average.
+// Returns the widest spread.
 __device__ inline float relative_levels(const float* spread, float lowest, float (&level)[kChannelsPerLane]) {
     const int lane = threadIdx.x % 32;
     float widest = kTiny, sum = 0.0f;
@@ -21,12 +22,15 @@ __device__ inline float relative_levels(const float* spread, float lowest, float
         widest = fmaxf(widest, level[i]);
     }
     widest = lanes_max<32>(widest);
+    auto is_known = [&](int i) { return level[i] > -14.0f && 32 * i + lane < HEAD_DIM; };
+    int known = 0;
     UNROLL for (int i = 0; i < kChannelsPerLane; ++i) {
-        level[i] = fmaxf(fast_log2(level[i] * reciprocal(widest)), -10.0f);
-        if (32 * i + lane < HEAD_DIM) sum += level[i];
+        level[i] = fast_log2(level[i] * reciprocal(widest));
+        if (is_known(i)) sum += level[i];
+        known += __popc(__ballot_sync(kWholeWarp, is_known(i)));
     }
-    sum = lanes_sum<32>(sum);
-    UNROLL for (int i = 0; i < kChannelsPerLane; ++i) level[i] = fmaxf(level[i] - sum * (1.0f / HEAD_DIM), lowest);
+    const float average = lanes_sum<32>(sum) * reciprocal(known);
+    UNROLL for (int i = 0; i < kChannelsPerLane; ++i) level[i] = is_known(i) ? fmaxf(level[i] - average, lowest) : 0.0f;
     return widest;
 }
 

@@ -104,7 +104,8 @@ __device__ inline Head& head_record(const Buffers& buffers, int head) {
 }
 
 __device__ inline QueryTile* query_tiles(const Buffers& buffers, const Problem& problem, int query_head) {
-    return reinterpret_cast<QueryTile*>(buffers.scratch + problem.query_tiles_at) + i64(query_head) * problem.query_tiles;
+    return reinterpret_cast<QueryTile*>(buffers.scratch + problem.query_tiles_at) +
+           i64(query_head) * problem.query_tiles;
 }
 
 __device__ inline KeyTile* key_tiles(const Buffers& buffers, const Problem& problem, int head) {

@@ -37,10 +37,10 @@ __device__ inline bool needs_masking(const KeyTile& tile, int first_key, int fir
     return MASK_TYPE > kBoolMask && tile.kind == kBiasedTile;
 }
 
-// The most negative finite entries must stay finite: a row of nothing else attends to all keys alike.
+// Finite entries must stay finite: a row of nothing but the most negative one attends to all keys alike.
 __device__ inline float in_base_2(float entry) {
     constexpr float kLog2E = 1.4426950408889634f;
-    return entry == -infinity() ? entry : fmaxf(entry * kLog2E, -3e38f);
+    return entry == -infinity() ? entry : clamp(entry * kLog2E, -3e38f, 3e38f);
 }
 
 // Eight entries of a dense mask, whose rows the host has aligned.

@@ -19,7 +19,9 @@ __device__ inline void load_matrices(u32 (&fragments)[4], const uint4* smem_row)
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 #define MMA_BYTES(types) MMA("m16n8k32.row.col.s32." types ".s32", "+r")
 
-__device__ inline void mma_halves(float* d, const u32* a, const u32* b) { MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f"); }
+__device__ inline void mma_halves(float* d, const u32* a, const u32* b) {
+    MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+}
 #else
 #define MMA_BYTES(types)                                                                      \
     UNROLL for (int i = 0; i < 4; ++i)                                                        \

@@ -16,7 +16,8 @@ extern "C" __global__ void __launch_bounds__(QUANTIZE_THREADS, kResidentThreads 
     if (threadIdx.x < 4) smem.largest[threadIdx.x] = 0;
     const int head = blockIdx.x % problem.head_count, job = blockIdx.x / problem.head_count;
     const int query_job = job - 2 * problem.key_tiles;
-    if (query_job >= 0) quantize_queries(buffers, problem, head, query_job % problem.group, query_job / problem.group, smem);
+    const int group = problem.group;
+    if (query_job >= 0) quantize_queries(buffers, problem, head, query_job % group, query_job / group, smem);
     else if (job % 2) quantize_values(buffers, problem, head, job / 2, smem);
     else quantize_keys(buffers, problem, head, job / 2, smem);
 }

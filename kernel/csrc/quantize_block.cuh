@@ -14,9 +14,10 @@ template <int kWords>
 __device__ inline void load_channels(u32 (&words)[kWords], const u16* row, int channel, i64 stride) {
     if constexpr (ALIGNED) {
         if (channel >= HEAD_DIM) return;
-        if constexpr (kWords == 4) *reinterpret_cast<uint4*>(words) = __ldg(reinterpret_cast<const uint4*>(row + channel));
-        else if constexpr (kWords == 2) *reinterpret_cast<uint2*>(words) = __ldg(reinterpret_cast<const uint2*>(row + channel));
-        else words[0] = __ldg(reinterpret_cast<const u32*>(row + channel));
+        const void* source = row + channel;
+        if constexpr (kWords == 4) *reinterpret_cast<uint4*>(words) = __ldg(static_cast<const uint4*>(source));
+        else if constexpr (kWords == 2) *reinterpret_cast<uint2*>(words) = __ldg(static_cast<const uint2*>(source));
+        else words[0] = __ldg(static_cast<const u32*>(source));
     } else {
         // Rare, so small rather than fast: each element is shifted in from the top.
 #pragma unroll 1

@@ -111,7 +111,9 @@ __device__ inline void quantize_queries(const Buffers& buffers, const Problem& p
     const int end = min((tile + 1) * BLOCK_N, problem.query_tiles * kQueryTile);
     int query = tile * BLOCK_N + threadIdx.x / 4;
     RawRow raw;
-    auto load = [&](int row) { raw.load(buffers, problem, kQuery, offset + min(row, problem.queries - 1) * strides.token); };
+    auto load = [&](int row) {
+        raw.load(buffers, problem, kQuery, offset + min(row, problem.queries - 1) * strides.token);
+    };
     load(query);
     if (threadIdx.x < 32) condition_scores(head_record(buffers, head), kQuery, problem.q_sign, smem.conditioning);
 
@@ -126,7 +128,9 @@ __device__ inline void quantize_queries(const Buffers& buffers, const Problem& p
         float scale = fmaxf(row_max(x) * (1.0f / 127), finest);
         if constexpr (127.0f * 127 * QK_DIM > kScoreLimit) {
             float needed = 0.0f;
-            UNROLL for (int i = 0; i < 8 * kChunks; ++i) needed = fmaf(fabsf(x[i / 8][i % 8]), 127 / kScoreLimit, needed);
+            UNROLL for (int i = 0; i < 8 * kChunks; ++i) {
+                needed = fmaf(fabsf(x[i / 8][i % 8]), 127 / kScoreLimit, needed);
+            }
             scale = fmaxf(scale, lanes_sum<4>(needed));
         }
         QueryTile& out = query_tiles(buffers, problem, head * problem.group + member)[u32(query) / kQueryTile];
@@ -145,7 +149,8 @@ __device__ inline void quantize_keys(const Buffers& buffers, const Problem& prob
     const int key = threadIdx.x / 4;
     RawRow raw;
     auto load = [&](int quarter) {
-        raw.load(buffers, problem, kKey, offset + min(tile * BLOCK_N + quarter * kQuarter + key, problem.keys - 1) * strides.token);
+        const int row = min(tile * BLOCK_N + quarter * kQuarter + key, problem.keys - 1);
+        raw.load(buffers, problem, kKey, offset + row * strides.token);
     };
     load(0);
     Head& record = head_record(buffers, head);
@@ -155,7 +160,8 @@ __device__ inline void quantize_keys(const Buffers& buffers, const Problem& prob
     if (threadIdx.x < 32) condition_scores(record, kKey, 1.0f, smem.conditioning);
     const bool biased = __syncthreads_or(find_alive(buffers, problem, head, tile, smem) != 0.0f);
     if (threadIdx.x == 0) {
-        out.kind = biased ? kBiasedTile : smem.alive[0] | smem.alive[1] | smem.alive[2] | smem.alive[3] ? kPlainTile : kDeadTile;
+        const bool any_alive = smem.alive[0] | smem.alive[1] | smem.alive[2] | smem.alive[3];
+        out.kind = biased ? kBiasedTile : any_alive ? kPlainTile : kDeadTile;
     }
 
 #pragma unroll 1

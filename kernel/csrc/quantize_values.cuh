@@ -8,7 +8,8 @@
 constexpr int kWidth = V_DIM <= 32 ? 2 : V_DIM <= 64 ? 4 : 8;
 constexpr int kRounds = (V_DIM + 16 * kWidth - 1) / (16 * kWidth);
 
-__device__ inline void quantize_values(const Buffers& buffers, const Problem& problem, int head, int tile, Block& smem) {
+__device__ inline void quantize_values(const Buffers& buffers, const Problem& problem, int head, int tile,
+                                       Block& smem) {
     const Strides& strides = problem.input[kValue];
     const u16* rows = buffers.input[kValue] + head_offset(problem, strides, head);
     const int column = threadIdx.x / 16;
@@ -28,7 +29,8 @@ __device__ inline void quantize_values(const Buffers& buffers, const Problem& pr
 
     auto is_alive = [&](int i) { return smem.alive[i / 4] >> 4 * column & 1 << i % 4; };
     auto value = [&](u32 word, int channel, int half) {
-        return fmaf(unpack(word, half), smem.conditioning.gain[channel + half], smem.conditioning.shift[channel + half]);
+        const Conditioning& by = smem.conditioning;
+        return fmaf(unpack(word, half), by.gain[channel + half], by.shift[channel + half]);
     };
     UNROLL for (int quarter = 0; quarter < 4; ++quarter) {
         u32 largest = 0;
@@ -42,12 +44,15 @@ __device__ inline void quantize_values(const Buffers& buffers, const Problem& pr
                 if (is_alive(i) && channel_at(round) < V_DIM) largest = max(largest, of_key);
             }
         }
-        UNROLL for (int step = 1; step < 32; step *= 2) largest = max(largest, __shfl_xor_sync(kWholeWarp, largest, step));
+        UNROLL for (int step = 1; step < 32; step *= 2) {
+            largest = max(largest, __shfl_xor_sync(kWholeWarp, largest, step));
+        }
         if (threadIdx.x % 32 == 0) atomicMax(&smem.largest[quarter], largest);
     }
     __syncthreads();
 
-    const float of_tile = __uint_as_float(max(max(smem.largest[0], smem.largest[1]), max(smem.largest[2], smem.largest[3])));
+    const float of_tile =
+        __uint_as_float(max(max(smem.largest[0], smem.largest[1]), max(smem.largest[2], smem.largest[3])));
     const float tile_scale =
         fmaxf(FAST ? of_tile * (1.0f / 127) : fmaxf(of_tile * 0x1p-15f, smem.conditioning.size * 0x1p-6f), kTiny);
     auto scale_of = [&](int quarter) {
@@ -61,7 +66,8 @@ __device__ inline void quantize_values(const Buffers& buffers, const Problem& pr
         scales.log_share = smem.alive[threadIdx.x] ? fast_log2(share) : -infinity();
         scales.inverse_share = reciprocal(share);
         scales.v_scale = tile_scale;
-        if (threadIdx.x == 0) atomicMax(&record.top_v_scale, __float_as_uint(is_finite(of_tile) ? tile_scale : not_a_number()));
+        const float top = is_finite(of_tile) ? tile_scale : not_a_number();
+        if (threadIdx.x == 0) atomicMax(&record.top_v_scale, __float_as_uint(top));
     }
 
     float inverse[4];

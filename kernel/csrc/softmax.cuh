@@ -1,4 +1,4 @@
-// Online softmax and the output of one slab of 16 query rows. A thread holds two rows, eight apart.
+// Online softmax for one slab of 16 query rows. A thread holds two rows, eight apart.
 #pragma once
 
 #include "masking.cuh"
@@ -11,19 +11,16 @@ constexpr float kSlack = FAST ? 20.0f : 4.0f;
 constexpr float kLogFullByte = 7.994353436858858f;  // log2(255)
 // Added to every eighth weight before rounding, to stand in for the many small ones that round to zero.
 constexpr float kNudge = 7.0f / 16;
-constexpr float kLogHalfWeight = 10.0f;             // keeps small fp16 weights normal
+constexpr float kLogHalfWeight = 10.0f;  // keeps small fp16 weights normal
 // Products of bytes are read as multiples of 2^-149; this lifts them back into range.
 constexpr float kLift = 0x1p100f;
-
-// Past L1, which may still hold the line from before the quantization pass was done.
-__device__ inline float top_scale(const Head& head) { return __uint_as_float(__ldcg(&head.top_v_scale)); }
 
 struct Slab {
     float out[kOutputs] = {};
     float reference[2] = {-kFloatMax, -kFloatMax};
-    float total[2] = {};       // of this thread's weights
-    float scaled[2] = {};      // the same with V's scales, to take V's zero point out again
-    float factor[2];           // of the current tile's product of bytes
+    float total[2] = {};   // of this thread's weights
+    float scaled[2] = {};  // the same with V's scales, to take V's zero point out again
+    float factor[2];       // of the current tile's product of bytes
 
     // From scores, which are the bits of kMagic plus an integer, to the A operand of PV.
     template <bool kMasked, typename ApplyMasks>
@@ -33,7 +30,10 @@ struct Slab {
         // both with V's share and against the reference.
         float x[kScores], peak[2], slope[2], top[2], tile_max[2];
         UNROLL for (int i = 0; i < kScores; ++i) x[i] = __uint_as_float(scores[i]);
-        UNROLL for (int r = 0; r < 2; ++r) slope[r] = fminf(fmaf(r ? q_scale.y : q_scale.x, scales.k_scale, 0x1p-100f), 0x1p100f);
+        UNROLL for (int r = 0; r < 2; ++r) {
+            // Never 0, which would revive a dead key's -inf, and never so large that a logit overflows.
+            slope[r] = fminf(fmaf(r ? q_scale.y : q_scale.x, scales.k_scale, 0x1p-100f), 0x1p100f);
+        }
         if constexpr (kMasked) {
             UNROLL for (int i = 0; i < kScores; ++i) x[i] = (x[i] - kMagic) * slope[i / 2 % 2];
             apply(x);
@@ -45,7 +45,7 @@ struct Slab {
         } else {
             UNROLL for (int r = 0; r < 2; ++r) {
                 int largest = 0;
-                UNROLL for (int key = 0; key < kQuarter; ++key) largest = max(largest, int(scores[score_index(r, key)]));
+                UNROLL for (int i = 0; i < kQuarter; ++i) largest = max(largest, int(scores[score_index(r, i)]));
                 peak[r] = __int_as_float(largest);
                 top[r] = fmaf(peak[r] - kMagic, slope[r], scales.log_share);
                 // A steeper slope would magnify the rounding of peak * slope; a score's last bit is noise anyway.
@@ -65,7 +65,8 @@ struct Slab {
 
         const float ratio = fmaxf(scales.v_scale * inverse_top, 0x1p-60f);
         UNROLL for (int r = 0; r < 2; ++r) {
-            const float level = FAST ? top[r] - tile_max[r] + kLogFullByte : top[r] + (kLogHalfWeight + fast_log2(ratio));
+            const float level =
+                FAST ? top[r] - tile_max[r] + kLogFullByte : top[r] + (kLogHalfWeight + fast_log2(ratio));
             top[r] = __fmaf_rd(-peak[r], slope[r], level);  // down, so that no weight passes 255
         }
         float sum[2] = {};
@@ -99,48 +100,6 @@ struct Slab {
     __device__ void gather(int first, const u32 (&product)[kCount]) {
         UNROLL for (int i = 0; i < kCount; ++i) {
             out[first + i] = fmaf(__uint_as_float(product[i]), factor[i / 2 % 2], out[first + i]);
-        }
-    }
-
-    // `query` is the thread's first row.
-    __device__ void store(const Buffers& buffers, const Problem& problem, const WorkItem& item, int query,
-                          float2 q_scale) {
-        const Head& head = head_record(buffers, item.head);
-        const u32 heads = problem.kv_heads * problem.group, flat = problem.first_head * problem.group + item.query_head;
-        const int quad = threadIdx.x % 4;
-        u16* row[2];
-        float zero[2], keep[2];
-        UNROLL for (int r = 0; r < 2; ++r) {
-            row[r] = buffers.out + ((i64(flat / heads) * problem.queries + query + 8 * r) * heads + flat % heads) * HEAD_DIM;
-            const float sum = lanes_sum<4>(total[r]);
-            zero[r] = FAST ? lanes_sum<4>(scaled[r]) * (kValueZero * 0x1p-49f) : 0.0f;
-            factor[r] = sum == 0.0f ? 0.0f : (FAST ? 0x1p49f : 1.0f) * reciprocal(sum);
-            // A fully masked row gives zeros, and a query that is not finite gives NaN.
-            keep[r] = fmaf(r ? q_scale.y : q_scale.x, 0.0f, sum == 0.0f ? 0.0f : 1.0f / kVHeadroom);
-        }
-        float top = top_scale(head);
-        if (top == kTiny) top = 0.0f;  // V is constant
-        UNROLL for (int block = 0; block < V_DIM / 16; ++block) {
-            const int channel = 16 * block + 4 * quad;
-            alignas(16) float gain[4], mean[4];
-            *reinterpret_cast<float4*>(gain) = __ldg(reinterpret_cast<const float4*>(head.out_gain + channel));
-            *reinterpret_cast<float4*>(mean) = __ldg(reinterpret_cast<const float4*>(head.out_mean + channel));
-            UNROLL for (int r = 0; r < 2; ++r) {
-                float y[4];
-                UNROLL for (int i = 0; i < 4; ++i) {
-                    const float steps = (out[8 * block + score_index(r, i)] - zero[r]) * factor[r];
-                    y[i] = fmaf(steps, top * gain[i], mean[i]) * keep[r];
-                }
-                const uint2 packed = {pack_output(y[0], y[1]), pack_output(y[2], y[3])};
-                if (query + 8 * r >= problem.queries) continue;
-                if constexpr (HEAD_DIM % 4 == 0) {
-                    if (HEAD_DIM == V_DIM || channel < HEAD_DIM) *reinterpret_cast<uint2*>(row[r] + channel) = packed;
-                } else {
-                    UNROLL for (int i = 0; i < 4; ++i) {
-                        if (channel + i < HEAD_DIM) row[r][channel + i] = (i < 2 ? packed.x : packed.y) >> i % 2 * 16;
-                    }
-                }
-            }
         }
     }
 

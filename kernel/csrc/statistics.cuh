@@ -57,7 +57,7 @@ __device__ inline float2 moments(const float (&sample)[kSamplesPerThread], const
 }
 
 // One block per key head, tensor and 32 channels.
-extern "C" __global__ void __launch_bounds__(STATISTICS_THREADS, 3)
+extern "C" __global__ void __launch_bounds__(STATISTICS_THREADS, __CUDA_ARCH__ < 1000 ? 3 : 2)
     int8_attention_statistics(const __grid_constant__ Buffers buffers, const __grid_constant__ Problem problem) {
     follow_previous_kernel();
     constexpr int kBlocksPerTensor = QK_DIM / 32;
@@ -95,7 +95,11 @@ extern "C" __global__ void __launch_bounds__(STATISTICS_THREADS, 3)
     UNROLL for (int i = 0; i < kSamplesPerThread; ++i) {
         weight[i] *= __saturatef(2.0f - fabsf(sample[i] - rough.x) * per_width);
     }
-    const float2 fine = moments(sample, weight);
+    float2 fine = moments(sample, weight);
+    // A large mean takes up part of Q's range too. A mean of V that may be sampling noise would give all zeros one
+    // rounding error, which never averages out; and in sparse data the outliers are the data.
+    if (role == kQuery) fine.y = fmaxf(fine.y, fabsf(fine.x) / 16);
+    if (role == kValue) fine = {fabsf(fine.x) < rough.y / 2 ? 0.0f : fine.x, fmaxf(fine.y, rough.y / 2)};
 
     Head& record = head_record(buffers, head);
     if (threadIdx.x < 32) {

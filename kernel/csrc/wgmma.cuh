@@ -19,7 +19,8 @@ struct Barrier {
     }
 
     __device__ void wait(u32 parity) {
-        asm volatile("{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }"
+        asm volatile("{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+                     "@!done bra AGAIN; }"
                      ::"r"(shared_address(this)), "r"(parity)
                      : "memory");
     }

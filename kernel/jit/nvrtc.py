@@ -87,6 +87,10 @@ def find_nvrtc() -> Nvrtc:
         raise JitError(f"torch {torch.__version__} is not a CUDA build, so it has no NVRTC; install a CUDA build")
     failures = []
     major = int(torch.version.cuda.split(".")[0])
+    if major < 12:
+        raise JitError(
+            f"torch {torch.__version__} is built for CUDA {torch.version.cuda}; install a build for 12 or later"
+        )
     for path in candidates(Path(torch.__file__).resolve().parent, major, sys.platform == "win32"):
         try:
             return Nvrtc(path)

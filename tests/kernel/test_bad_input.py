@@ -32,6 +32,8 @@ BAD = [
     ({"mask": half(8, 8, device="meta")}, "mask", "meta.*cpu"),
     ({"scale": float("nan")}, "scale", "nan.*finite"),
     ({"scale": [1]}, "scale", "finite"),
+    ({"scale": 1e35}, "scale", "1e.35.*1e.20"),
+    ({"causal": [1]}, "causal", "True or False"),
     ({"precision": "best"}, "precision", "best.*fast"),
     ({"target": "sm_61"}, "target", "sm_61.*sm_75"),
     ({"k_range": 0}, "k_range", "0.*above 0"),
@@ -57,6 +59,11 @@ def test_only_the_reference_takes_float32():
 def test_cpu_tensors():
     with pytest.raises(kernel.KernelUnavailable, match=r"cpu.*NVIDIA"):
         kernel.attention(GOOD, GOOD, GOOD)
+
+
+def test_vmap():
+    with pytest.raises(kernel.AttentionError, match="vmap"):
+        torch.vmap(kernel.attention)(GOOD[None], GOOD[None], GOOD[None])
 
 
 def test_gradients():

@@ -8,6 +8,7 @@ import torch
 
 from int8_attention import kernel
 from int8_attention.kernel import cards, config, dispatch, selfcheck, speed_rule, variants
+from int8_attention.kernel.jit.errors import JitError
 
 from .engines import Engine, gpu_engines
 
@@ -158,3 +159,17 @@ def test_interrupts_and_lack_of_memory_pass_through_and_turn_nothing_off(error, 
         with pytest.raises(error):
             kernel.self_check("cuda")
     assert kernel.self_check("cuda") < selfcheck.LIMIT
+
+
+@pytest.mark.gpu
+def test_a_refused_launch_is_a_reason_to_fall_back(monkeypatch):
+    def refuse(*_):
+        raise JitError("too many resources")
+
+    inputs = Engine("cuda", "fast").inputs(1, 2, 100, 200, 128)
+    kernel.attention(*inputs)
+    monkeypatch.setattr(selfcheck, "_verdicts", {})
+    monkeypatch.setattr(selfcheck.Plan, "run", refuse)
+    for call in (lambda: kernel.attention(*inputs), lambda: kernel.self_check("cuda")):
+        with pytest.raises(kernel.KernelUnavailable, match="too many resources"):
+            call()

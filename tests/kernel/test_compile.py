@@ -19,7 +19,7 @@ MASKS = (
     {"causal": True},
     {"mask_dtype": torch.bool},
     {"mask_dtype": torch.bfloat16},
-    {"mask_dtype": torch.float16, "causal": True},
+    {"mask_dtype": torch.bool, "causal": True},
     {"mask_dtype": torch.bool, "dense_mask": True},
     {"mask_dtype": torch.float32, "dense_mask": True, "causal": True},
 )

@@ -76,6 +76,27 @@ def test_scores_at_the_limit_of_the_integers(engine, dim):
     engine.check(q, k, v)
 
 
+@all_engines
+@pytest.mark.parametrize("density", [0.5, 0.1, 0.01])
+def test_sparse_values(engine, density):
+    q, k, v = engine.inputs(1, 2, 64, 8192, 128)
+    engine.check(q, k, v * (engine.noise(*v.shape).erf().abs() < density))
+
+
+@all_engines
+def test_loud_channels_of_v_leave_the_others_their_precision(engine):
+    q, k, v = engine.inputs(1, 2, 200, 520, 128)
+    v[..., :3] *= 1000
+    assert worst_head(engine.check(q, k, v)[..., 3:], oracle(q, k, v)[..., 3:]) < 0.03
+
+
+@all_engines
+def test_a_huge_constant_channel_of_q_that_k_ignores(engine):
+    q, k, v = engine.inputs(1, 2, 200, 520, 128)
+    q[..., 0], k[..., 0] = 1000, 0
+    engine.check(q, k, v)
+
+
 def loud_channels(engine, gain):
     return torch.ones(128, device=engine.device).index_fill(
         0, torch.tensor([3, 40, 41, 99], device=engine.device), gain

@@ -110,7 +110,10 @@ def test_the_library_of_torchs_major_is_found_with_its_builtins(tmp_path, major,
     assert nvrtc.builtins_beside(library) == [tmp_path / place / names[1]]
 
 
-@pytest.mark.parametrize(("cuda", "message"), [(None, "not a CUDA build"), ("99.0", "did not load.*reinstall torch")])
+@pytest.mark.parametrize(
+    ("cuda", "message"),
+    [(None, "not a CUDA build"), ("11.8", "12 or later"), ("99.0", "did not load.*reinstall torch")],
+)
 def test_no_nvrtc_says_what_to_do(monkeypatch, cuda, message):
     monkeypatch.setattr(torch.version, "cuda", cuda)
     with pytest.raises(JitError, match=message):

@@ -123,3 +123,37 @@ def test_causal_ignores_keys_past_the_last_query(engine):
 @dense_or_not
 def test_causal_with_a_mask(engine, rows):
     engine.check(*inputs(engine), engine.noise(BATCH, 1, rows, KEYS) > -0.5, causal=True)
+
+
+@all_engines
+@pytest.mark.parametrize("form", ["-10000", "lowest"])
+def test_causal_rows_that_see_only_padding_attend_to_it(engine, form):
+    keep = torch.arange(KEYS, device=engine.device) >= 100
+    engine.check(*inputs(engine), FORMS[form](keep), causal=True)
+
+
+@all_engines
+def test_causal_with_a_steep_bias_per_key(engine):
+    q, k, v = engine.inputs(1, 2, KEYS, KEYS, 128)
+    engine.check(q, k, v, 32.0 * torch.arange(KEYS, device=q.device), causal=True)
+
+
+@all_engines
+@pytest.mark.parametrize("form", ["bool", "-inf", "lowest"])
+def test_padding_of_rows_and_keys_together(engine, form):
+    q, k, v = engine.inputs(2, 4, KEYS, KEYS, 128, kv_heads=2)
+    keep = torch.arange(KEYS, device=q.device) < 300
+    mask = FORMS[form](keep[:, None] & keep)
+    expected = engine.check(q, k, v, mask)[:, :, :300]
+    k[:, :, 300:] *= 1000
+    v[:, :, 300:] *= 1000
+    assert torch.equal(engine.check(q, k, v, mask)[:, :, :300], expected)
+
+
+@all_engines
+@dense_or_not
+def test_the_largest_entry_picks_its_key(engine, rows):
+    q, k, v = inputs(engine)
+    mask = q.new_zeros(rows, KEYS)
+    mask[:, 5] = -LOWEST
+    assert torch.equal(engine(q, k, v, mask), v[:, :, 5:6].expand_as(q))

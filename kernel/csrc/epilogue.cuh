@@ -1,0 +1,52 @@
+// From a slab's sums to the output: normalized, with V's conditioning undone, in token-major memory.
+#pragma once
+
+#include "softmax.cuh"
+
+constexpr float kLiftedStep = 0x1p-49f;  // kLift times the smallest subnormal float
+
+// Past L1, which may still hold the line from before the quantization pass was done.
+__device__ inline float top_scale(const Head& head) { return __uint_as_float(__ldcg(&head.top_v_scale)); }
+
+// `query` is the thread's first row.
+__device__ inline void store_output(const Slab& slab, const Buffers& buffers, const Problem& problem,
+                                    const WorkItem& item, int query, float2 q_scale) {
+    const Head& head = head_record(buffers, item.head);
+    const u32 heads = problem.kv_heads * problem.group, flat = problem.first_head * problem.group + item.query_head;
+    const int quad = threadIdx.x % 4;
+    u16* row[2];
+    float zero[2], factor[2], keep[2];
+    UNROLL for (int r = 0; r < 2; ++r) {
+        const i64 token = i64(flat / heads) * problem.queries + query + 8 * r;
+        row[r] = buffers.out + (token * heads + flat % heads) * HEAD_DIM;
+        const float sum = lanes_sum<4>(slab.total[r]);
+        zero[r] = FAST ? lanes_sum<4>(slab.scaled[r]) * (kValueZero * kLiftedStep) : 0.0f;
+        factor[r] = sum == 0.0f ? 0.0f : (FAST ? 1.0f / kLiftedStep : 1.0f) * reciprocal(sum);
+        // A fully masked row gives zeros, and a query that is not finite gives NaN.
+        keep[r] = fmaf(r ? q_scale.y : q_scale.x, 0.0f, sum == 0.0f ? 0.0f : 1.0f / kVHeadroom);
+    }
+    float top = top_scale(head);
+    if (top == kTiny) top = 0.0f;  // V is constant
+    UNROLL for (int block = 0; block < V_DIM / 16; ++block) {
+        const int channel = 16 * block + 4 * quad;
+        alignas(16) float gain[4], mean[4];
+        *reinterpret_cast<float4*>(gain) = __ldg(reinterpret_cast<const float4*>(head.out_gain + channel));
+        *reinterpret_cast<float4*>(mean) = __ldg(reinterpret_cast<const float4*>(head.out_mean + channel));
+        UNROLL for (int r = 0; r < 2; ++r) {
+            float y[4];
+            UNROLL for (int i = 0; i < 4; ++i) {
+                const float steps = (slab.out[8 * block + score_index(r, i)] - zero[r]) * factor[r];
+                y[i] = fmaf(steps, top * gain[i], mean[i]) * keep[r];
+            }
+            const uint2 packed = {pack_output(y[0], y[1]), pack_output(y[2], y[3])};
+            if (query + 8 * r >= problem.queries) continue;
+            if constexpr (HEAD_DIM % 4 == 0) {
+                if (HEAD_DIM == V_DIM || channel < HEAD_DIM) *reinterpret_cast<uint2*>(row[r] + channel) = packed;
+            } else {
+                UNROLL for (int i = 0; i < 4; ++i) {
+                    if (channel + i < HEAD_DIM) row[r][channel + i] = (i < 2 ? packed.x : packed.y) >> i % 2 * 16;
+                }
+            }
+        }
+    }
+}
