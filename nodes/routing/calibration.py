@@ -12,10 +12,10 @@ from torch import Tensor
 from ... import kernel
 from .call import Call
 from .engine import Engine, Plan
-from .hook import Evaluation, Hook
+from .evaluation import Evaluation
+from .hook import Hook
 from .probe import sample_rows, worst_head
 from .profile import STOCK, Level, ModelId, Profile
-from .tally import Shape
 
 SCALES = (1.0, 0.95, 0.9, 0.8, 0.7, 0.5)
 ROWS = 256  # every other one is held out
@@ -39,12 +39,9 @@ def decide(errors: np.ndarray, budget: float) -> tuple[float, str]:
 
 class MeasuredEvaluation(Evaluation):
     def __init__(self, calibrator: "Calibrator") -> None:
-        super().__init__(calibrator)
+        super().__init__(calibrator.engine, calibrator.block_numbers, kernel.PRECISIONS[0])
         self.errors: list[tuple[int, Tensor]] = []
         self._pause_allocations = calibrator.pause_allocations
-
-    def choose(self, plan: Plan, shape: Shape) -> str | None:
-        return plan.refusals[kernel.PRECISIONS[0]]
 
     def run(self, plan: Plan, call: Call) -> None:
         with self._pause_allocations():

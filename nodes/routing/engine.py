@@ -11,6 +11,7 @@ from .tally import Shape
 
 ENGINES = ("auto", "reference")
 HALF_TYPES = (torch.float16, torch.bfloat16)
+TOO_SHORT, SLOWER = SIZE_REFUSALS = ("shorter than min_tokens", "stock attention is faster at this size")
 
 
 class Plan(NamedTuple):
@@ -73,7 +74,7 @@ class Engine:
         if 0 in shape:
             return "empty call"
         if self._min_tokens:
-            return "shorter than min_tokens" if min(queries, keys) < self._min_tokens else None
+            return TOO_SHORT if min(queries, keys) < self._min_tokens else None
         if self._reference or kernel.is_faster(q.device, *shape, precision, dense_mask=is_dense(mask)):
             return None
-        return "stock attention is faster at this size"
+        return SLOWER

@@ -8,69 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from .blocks import BlockCursor
-from .call import Call, make_call
-from .engine import Engine, Plan
-from .tally import Outcome, Shape, Tally
+from .engine import Engine
+from .evaluation import Evaluation
+from .tally import Tally
 
 KEY = "int8_attention"
 SLOT = "optimized_attention_override"
-KEYWORDS = frozenset(("transformer_options", "_inside_attn_wrapper", "scale", "enable_gqa", "low_precision_attention"))
+TALLY = "int8_attention_tally"
 
 _unhooked_models: weakref.WeakSet[Any] = weakref.WeakSet()  # tracing these again has already been tried in vain
-
-
-class Evaluation:
-    """One call of the model, on one thread. Subclasses say what happens to the attention calls that could run."""
-
-    def __init__(self, hook: "Hook") -> None:
-        self.engine = hook.engine
-        self.cursor = BlockCursor(hook.block_numbers)
-        self.outcomes: list[Outcome] = []
-
-    def choose(self, plan: Plan, shape: Shape) -> str | None:
-        """Why this call is declined, or None to `run` it."""
-        raise NotImplementedError
-
-    def run(self, plan: Plan, call: Call) -> Tensor | None:
-        """The result as [batch, heads, queries, dim], or None to leave the call to the previous backend."""
-        raise NotImplementedError
-
-    def attend(
-        self,
-        q: Any = None,
-        k: Any = None,
-        v: Any = None,
-        heads: Any = None,
-        mask: Tensor | None = None,
-        attn_precision: torch.dtype | None = None,
-        skip_reshape: bool = False,
-        skip_output_reshape: bool = False,
-        *unknown: Any,
-        **keywords: Any,
-    ) -> Tensor | None:
-        if unknown or heads is None or not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
-            self.outcomes.append(("unknown form of call", None))
-            return None
-        plan = self.engine.plan(q, k, v, heads, mask, skip_reshape, keywords.get("enable_gqa", False))
-        shape = plan.shape
-        self.cursor.advance(keywords.get("transformer_options") or {}, shape)
-        reason: str | None
-        if shape is None:
-            reason = "unknown tensor layout"
-        elif attn_precision is torch.float32 or not keywords.get("low_precision_attention", True):
-            reason = "the model asks for exact attention"
-        elif torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (q, k, v, mask)):
-            reason = "gradients are needed"
-        elif not KEYWORDS.issuperset(keywords):
-            # It may change what attention means, and ignoring it would give a wrong image without a word.
-            reason = f"unknown argument {min(keywords.keys() - KEYWORDS)}"
-        elif (reason := self.choose(plan, shape)) is None:
-            result = self.run(plan, make_call(q, k, v, mask, keywords.get("scale"), shape[4], skip_reshape))
-            return result if result is None or skip_output_reshape else result.transpose(1, 2).flatten(2)
-        self.outcomes.append((reason, shape))
-        return None
 
 
 class Current(threading.local):
@@ -95,24 +43,29 @@ class Hook:
         """Takes the slot in the run's own copy of `transformer_options`, after every other node has had its turn."""
         previous, current, tally = options.get(SLOT), self._current, self.tally
 
-        # TorchCompileModel would freeze the decisions made here at its first trace.
-        @torch.compiler.disable
         def override(backend: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+            if is_dynamo_compiling():  # by another pack than core's, which gives no notice
+                return untraced(backend, *args, **kwargs)
             evaluation = current.evaluation
             if evaluation is None:
                 tally.add([("outside the model's own call", None)])
-            elif (result := evaluation.attend(*args, **kwargs)) is not None:
+            elif (result := evaluation.attend(args, kwargs)) is not None:
                 return result
             return backend(*args, **kwargs) if previous is None else previous(backend, *args, **kwargs)
 
-        self._previous, self._override = previous, override
-        options[SLOT] = override
-        options["int8_attention_tally"] = tally
-        options.setdefault("wrappers", {}).setdefault("apply_model", {})[KEY] = [self._apply_model]
+        # A trace would freeze the decisions made here. Keeping out of it costs microseconds, so only when needed.
+        untraced = torch.compiler.disable(override)
+        wrappers = options.setdefault("wrappers", {}).setdefault("apply_model", {})
+        self._compiled = "torch.compile" in wrappers  # TorchCompileModel's
+        self._previous, self._override = previous, untraced if self._compiled else override
+        options[SLOT] = self._override
+        options[TALLY] = tally
+        wrappers[KEY] = [self._apply_model]
 
     def vacate(self, options: dict[str, Any]) -> None:
         """Leaves the slot as it was found for one model call, unless another patch has since wrapped ours."""
-        if options.get(SLOT) is self._override:
+        # A compiled model would keep the empty slot for the later calls too.
+        if options.get(SLOT) is self._override and not self._compiled:
             del options[SLOT]
             if self._previous is not None:
                 options[SLOT] = self._previous
@@ -154,8 +107,7 @@ class Hook:
                     _unhooked_models.add(executor.class_obj)
             return output
 
-        compiled = "torch.compile" in options["wrappers"]["apply_model"]
-        return self.evaluate(forward_compiled if compiled else forward, x, t, options)
+        return self.evaluate(forward_compiled if self._compiled else forward, x, t, options)
 
 
 def _copy_entries(state: dict[str, Any]) -> dict[str, Any]:

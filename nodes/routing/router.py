@@ -10,8 +10,9 @@ from torch import Tensor
 from .blocks import BlockList
 from .call import Call
 from .engine import Engine, Plan
+from .evaluation import Evaluation
 from .guard import Guard, Layer
-from .hook import KEY, Evaluation, Hook
+from .hook import KEY, Hook
 from .noise import NoiseRange
 from .probe import Probes
 from .profile import LADDER, STOCK, Level, Profile
@@ -43,7 +44,7 @@ class RoutedEvaluation(Evaluation):
     def __init__(
         self, router: "Router", lane: Hashable, scale: float, level: Level | None, refusal: str | None
     ) -> None:
-        super().__init__(router)
+        super().__init__(router.engine, router.block_numbers, router.settings.precision)
         self.exact_blocks = router.exact_blocks
         self.kernels: set[str] = set()
         self.probes = Probes()
@@ -59,8 +60,8 @@ class RoutedEvaluation(Evaluation):
 
     def choose(self, plan: Plan, shape: Shape) -> str | None:
         rung, scale, block = self._first_rung, self._list_scale, self.cursor.block
-        if reason := plan.refusals[LADDER[rung]] or self._refusal:
-            return reason
+        if self._refusal:
+            return self._refusal
         if block in self.exact_blocks:
             return "listed in exact_blocks"
         if self._level and block < len(self._level.scales):

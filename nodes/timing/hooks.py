@@ -11,6 +11,7 @@ from comfy.patcher_extension import WrappersMP
 from comfy_execution.utils import get_executing_context
 
 from ..host import send
+from ..routing.hook import SLOT, TALLY
 from .attention import AttentionSampler
 from .clock import clock_for
 from .history import RUNS, Run, Timer, checksum
@@ -18,7 +19,6 @@ from .recorder import Recorder
 from .statistics import step_statistics
 
 KEY = "int8_step_timer"
-SLOT = "optimized_attention_override"
 
 
 def attach(model: Any, timer: Timer) -> Any:
@@ -87,7 +87,7 @@ def time_run(
         # The device may be what failed, so it is asked nothing more.
         show("stopped", recorder.timeline.known_ms)
         raise
-    tally = options.get("int8_attention_tally")
+    tally = options.get(TALLY)
     figures.update(recorder.finish(), attention_mode=timer.attention, routing=tally.as_dict() if tally else None)
     show("done", figures["step_ms"])
     return samples

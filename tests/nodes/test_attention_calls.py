@@ -158,6 +158,20 @@ def test_the_speed_rule_admits_a_call_and_min_tokens_overrides_it(comfy, card, m
     assert run.router.tally.as_dict()["kernels"] == ["sm_89 mma.sync"]
 
 
+def test_a_call_that_was_too_small_does_not_hold_back_its_neighbours(comfy, card):
+    run, tensors = Run(comfy, engine="auto"), flat(**HALF)
+    short, dense = (*flat(keys=32, **HALF), H), (*tensors, H, torch.ones(N, M, dtype=torch.bool))
+    run.model(lambda attention, _: [attention(*call) for call in (short, dense, (*tensors, H)) * 2])
+    assert run.routes == {"fast": 2, "stock attention is faster at this size": 4}
+
+
+def test_calls_that_are_too_small_still_count_as_blocks(comfy):
+    run = Run(comfy, min_tokens=N + 1, exact_blocks=comfy.module("nodes.routing.blocks").BlockList.parse("2"))
+    small, large = flat(keys=N), [torch.randn(B, M, H * D)] * 3
+    run.model(lambda attention, _: [attention(*tensors, H) for tensors in (small, small, large)])
+    assert run.routes == {"shorter than min_tokens": 2, "listed in exact_blocks": 1}
+
+
 @pytest.mark.parametrize(
     ("reason", "change"),
     [
@@ -210,7 +224,6 @@ def test_a_call_from_outside_the_model_stays_on_stock(comfy):
 
 
 def test_threads_in_different_blocks_do_not_disturb_each_other(comfy):
-
     run = Run(comfy, exact_blocks=comfy.module("nodes.routing.blocks").BlockList.parse("1"))
     tensors, in_step = flat(keys=N), threading.Barrier(2, timeout=60)
     expected = run.stock(*tensors, H)

@@ -47,3 +47,21 @@ def test_a_model_without_the_hook_is_traced_again_only_once(comfy, compiled, mon
     sample(comfy, work, model=model)
     traced = len(graphs)
     assert sample(comfy, work, model=model)[1]["int8_calls"] == 0 and len(graphs) == traced
+
+
+def test_a_model_that_another_pack_compiled_follows_the_settings_and_settles(comfy, compiled):
+    work, _, graphs = compiled
+    expected = sample(comfy, work, exact_blocks="-1")[0]
+    network = work.model.model.diffusion_model
+    network.forward = torch.compile(network.forward, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    assert routes(sample(comfy, work)[1]) == {"fast": 8}
+    traced = len(graphs)
+    latent, summary = sample(comfy, work, exact_blocks="-1")
+    assert routes(summary) == {"fast": 4, "listed in exact_blocks": 4} and distance(latent, expected) < 1e-3
+    assert 0 < traced == len(graphs)
+
+
+def test_a_window_that_opens_late_reaches_a_compiled_model_with_its_own_backends(comfy, compiled):
+    work, model, _ = compiled
+    work.model.model.diffusion_model.preferred = type("ComfyAttention", (torch.nn.Module,), {"function": print})()
+    assert routes(sample(comfy, work, model=model, start_percent=0.3)[1])["fast"] == 4
