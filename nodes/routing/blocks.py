@@ -49,6 +49,11 @@ class BlockList:
     def missing(self, count: int) -> list[int]:
         return sorted({end for ends in self.ranges for end in ends if not -count <= end < count})
 
+    def backwards(self, count: int) -> list[str]:
+        """The ranges, such as "30--20", that only this model's length shows to hold no block."""
+        inside = ((first, last) for first, last in self.ranges if -count <= first < count and -count <= last < count)
+        return [f"{first}-{last}" for first, last in inside if first % count > last % count]
+
 
 class BlockCursor:
     """Follows one model call through its blocks, which are numbered from 0 in the order that they first run.

@@ -17,13 +17,17 @@ def summarize(router: Router) -> dict[str, Any]:
     counts, guard = router.tally.as_dict(), router.guard
     demoted, errors = (guard.demoted, guard.errors) if guard else ([], [])
     warnings, moves = list(router.notes), []
-    for route in LADDER[1:]:
-        if blocks := {move["block"] for move in demoted if move["to"] == route}:
+    moved: set[int] = set()
+    for route in reversed(LADDER[1:]):  # a block that moved twice is named once, where it ended
+        if blocks := {move["block"] for move in demoted if move["to"] == route} - moved:
+            moved |= blocks
             moves.append(f"Over max_error and moved to {route}: block{'s' * (len(blocks) > 1)} {spans(blocks)}.")
     count = len(router.block_numbers)
     if count and (missing := router.settings.exact_blocks.missing(count)):
         names = ", ".join(map(str, missing))
         warnings.append(f"exact_blocks names {names}, but the model has blocks 0 to {count - 1}.")
+    for name in router.settings.exact_blocks.backwards(count):
+        warnings.append(f'exact_blocks: the range "{name}" runs backwards in a model of {count} blocks, and is empty.')
     return {
         **counts,
         "level": "ok" if counts["int8_calls"] and not warnings else "warning",

@@ -202,6 +202,12 @@ def test_a_block_past_the_end_is_a_warning(comfy, wan):
     )
 
 
+def test_a_range_that_is_empty_in_this_model_is_a_warning(comfy, flux):
+    summary = sample(comfy, flux, exact_blocks="1--3, 3--3")[1]
+    assert summary["level"] == "warning"
+    assert summary["notes"] == ['exact_blocks: the range "3--3" runs backwards in a model of 4 blocks, and is empty.']
+
+
 @pytest.mark.parametrize(
     ("widgets", "message"),
     [

@@ -59,6 +59,7 @@ def test_one_bad_head_moves_one_layer_to_accurate(guarded, flux):
 def test_nan_is_blamed_on_the_layer_that_made_it(guarded, flux):
     latent, summary = guarded(flux, lambda result, number, _: number in (1, 5) and result.fill_(math.nan))
     assert moves(summary) == [(1, "accurate", 1), (1, "stock", 2)] and summary["demoted"][0]["error"] is None
+    assert summary["notes"] == ["Over max_error and moved to stock: block 1."]
     assert distance(latent, stock(flux)) < 0.02
 
 
