@@ -94,7 +94,7 @@ def select(names: Iterable[str]) -> list[Shape]:
 
 
 def _parse(text: str) -> Shape:
-    match = re.fullmatch(r"(\d{1,9}(?: *[x,] *\d{1,9}){3,4})(-causal)?", text.strip().lower())
+    match = re.fullmatch(r"(\d{1,9}(?: *[x\u00d7,] *\d{1,9}){3,4})(-causal)?", text.strip().lower())
     if match is None:
         raise ValueError(
             f"Unknown shape {text!r}. Write BATCHxHEADSxTOKENSxDIM or BATCHxHEADSxQUERIESxKEYSxDIM, "

@@ -35,7 +35,7 @@ class ScaleList:
 
 def _entries(text: str) -> Iterator[str]:
     """Splits at every separator. A comma that may be a decimal mark stays inside its entry."""
-    text = re.sub(r"(^|[,;])[ \t]*(?=[,;])", r"\1 _ ", text.strip().rstrip(",; \t\r\n"))
+    text = re.sub(r"(^|[,;])\s*(?=[,;])", r"\1 _ ", text.strip().rstrip(",; \t\r\n"))
     for chunk in text.replace(";", " ").split():
         if ";" not in text or "." in chunk:
             chunk = chunk.strip(",")

@@ -16,6 +16,7 @@ def test_every_group_names_known_shapes_and_hides_none():
     ("text", "shape"),
     [
         ("1x24x4096x128", Shape("1x24x4096x128", 1, 24, 4096, 4096, 128)),
+        ("1 \u00d7 2 \u00d7 64 \u00d7 32", Shape("1x2x64x32", 1, 2, 64, 64, 32)),
         (" 2, 8, 100, 77, 40 ", Shape("2x8x100x77x40", 2, 8, 100, 77, 40)),
         ("1 X 4 X 64 X 32-causal", Shape("1x4x64x32-causal", 1, 4, 64, 64, 32, causal=True)),
     ],

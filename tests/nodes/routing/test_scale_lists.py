@@ -33,6 +33,7 @@ def test_whole_numbers_need_no_spaces():
         ("1, 5; 0, 5", "is ambiguous"),
         (",0.5,1", "entry 1 is empty"),
         ("1,,0.5", "entry 2 is empty"),
+        ("1,\r\n,0.5", "entry 2 is empty"),
         ("1; ;0,5", "entry 2 is empty"),
         ("1, nan", 'entry 2, "nan", is not finite'),
         ("1, 1, 1e999", 'entry 3, "1e999", is not finite'),
