@@ -40,7 +40,8 @@ def capture() -> dict[str, Tensor]:
     from matplotlib import cbook, image
     from transformers import AutoTokenizer
 
-    photo = torch.tensor(image.imread(cbook.get_sample_data("grace_hopper.jpg"))).permute(2, 0, 1)[None] / 255
+    file = str(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))
+    photo = torch.tensor(image.imread(file)).permute(2, 0, 1)[None] / 255
     pixels = (torch.nn.functional.interpolate(photo, (518, 518), mode="bilinear") - 0.45) / 0.225
     language = "HuggingFaceTB/SmolLM2-135M-Instruct"
     text = AutoTokenizer.from_pretrained(language)(topics["execmodel"], return_tensors="pt").input_ids[:, :1024]
