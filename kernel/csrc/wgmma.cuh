@@ -13,6 +13,7 @@ struct Barrier {
     }
 
     __device__ void arrive_as_warp() {
+        __syncwarp();  // orders the other lanes' reads before the arrival, which electing alone does not
         asm volatile("{ .reg .pred chosen; elect.sync _|chosen, -1; @chosen mbarrier.arrive.shared::cta.b64 _, [%0]; }"
                      ::"r"(shared_address(this))
                      : "memory");
