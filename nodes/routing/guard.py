@@ -10,8 +10,8 @@ from .probe import Reading
 from .profile import LADDER
 
 # A probe reads K and V once, so its share of a call falls with the number of queries. Probing once for this many
-# queries sampled is every 11th step of Flux at 1024 x 1024.
-QUERIES_PER_PROBE = 48_000
+# queries sampled is every 14th step of Flux at 1024 x 1024.
+QUERIES_PER_PROBE = 64_000
 MIN_INTERVAL = 4
 
 

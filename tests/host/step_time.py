@@ -119,10 +119,11 @@ def guard_cost(host, work, engine, rounds):
 
     def note_and_read(self, output):
         read_in.append(len(watch.marks) // 2)
+        comparing.around(self._compare)()
         return read(self, output)
 
     for _ in range(rounds):
-        attention, probing, read_in = Stopwatch(), Stopwatch(), []
+        attention, probing, comparing, read_in = Stopwatch(), Stopwatch(), Stopwatch(), []
         with (
             between_steps(work) as watch,
             mock.patch.object(engines, "run", attention.around(engines.run)),
@@ -134,9 +135,9 @@ def guard_cost(host, work, engine, rounds):
         # A reading lengthens its step's gap, by its own time and by what the GPU then idles.
         readings = [gaps[step] - (statistics.median(later_gaps) if step else first_gap) for step in read_in]
         print(
-            f"  guard, 20 steps: {(probing.inside() + sum(readings)) / total:.2%} of {total:.1f} ms in "
-            f"{summary['int8_calls']} INT8 calls ({summary['probes']} probes {probing.inside():.2f} ms, readings "
-            f"{' + '.join(f'{ms:.2f}' for ms in readings)} ms); worst error {summary['worst_error']:.2%}"
+            f"  guard, 20 steps, {summary['probes']} probes: of {total:.1f} ms in {summary['int8_calls']} INT8 calls, "
+            f"{(probing.inside() + comparing.inside()) / total:.2%} in GPU work, "
+            f"{(probing.inside() + sum(readings)) / total:.2%} with the idle time after {len(readings)} waits"
         )
 
 
@@ -160,7 +161,7 @@ def main(host, tiny=False, names=("flux", "wan")):
         if name == "flux":
             timed = host.run("Int8StepTimer", model=work.model)[0]
             compare(host, work, {"stock": work.model, "stock + timer": timed}, *((2, 1) if tiny else (4, 4)))
-        guard_cost(host, work, engine, 3 if name == "flux" and not tiny else 1)
+        guard_cost(host, work, engine, 5 if name == "flux" and not tiny else 1)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ def test_the_script_reports_every_row(comfy, capsys):
     for row, count in (("stock", 3), ("fast", 2), ("accurate", 2), (r"stock \+ timer", 1)):
         times = re.findall(rf"^  {row} +([\d.]+) ms", printed, re.MULTILINE)
         assert len(times) == count and all(float(time) > 0 for time in times), row
-    assert re.findall(r"in (\d+) INT8 calls \((\d+) probes", printed) == [("100", "10"), ("200", "20")]
+    assert re.findall(r"(\d+) probes: .* in (\d+) INT8 calls", printed) == [("10", "100"), ("20", "200")]
 
 
 def test_call_time_reports_each_shape(comfy, capsys):

@@ -52,7 +52,7 @@ def test_a_head_of_zeros_has_no_error():
 
 @pytest.mark.parametrize(
     ("steps", "queries", "probed"),
-    [(20, 4608, [0, 10]), (20, 32760, [0, 4, 8, 12, 16]), (4, 4608, [0, 2]), (1, 64, [0])],
+    [(20, 4608, [0, 10]), (40, 4608, [0, 14, 28]), (20, 32760, [0, 4, 8, 12, 16]), (4, 4608, [0, 2]), (1, 64, [0])],
 )
 def test_long_calls_are_probed_more_often(steps, queries, probed):
     guard, due = Guard(0.1, steps), []
