@@ -20,17 +20,19 @@ class Rule:
     dense_masks: bool
 
 
-# Where Hopper draws level with cuDNN, its fastest SDPA. The others come from published rates, with a margin.
+# Where Hopper draws level with cuDNN, its fastest SDPA, and with FlashAttention-2, which runs at half that speed there.
+# The others come from published rates, with a margin.
 _HOPPER = Rule((1800, 1.6e10), (3000, 2.6e10), 128, dense_masks=False)
+_HOPPER_AGAINST_FLASH = Rule((1024, 2.5e9), (1024, 2.5e9), 128, dense_masks=False)
 _A100 = Rule((4096, 2.6e10), (16384, 2.6e10), 128, dense_masks=False)
 _RTX = Rule((1024, 4e9), (2048, 4e9), MAX_HEAD_DIM, dense_masks=True)
 
 
-def rule_for(capability: int) -> Rule | None:
+def rule_for(capability: int, against_flash: bool = False) -> Rule | None:
     """None where stock attention has matrix instructions that outrun mma.sync: data-centre Blackwell."""
     if 100 <= capability < 120:
         return None
-    return {80: _A100, 90: _HOPPER}.get(capability, _RTX)
+    return {80: _A100, 90: _HOPPER_AGAINST_FLASH if against_flash else _HOPPER}.get(capability, _RTX)
 
 
 def is_faster(
@@ -42,9 +44,13 @@ def is_faster(
     head_dim: int,
     precision: str,
     dense_mask: bool = False,
+    against_flash: bool = False,
 ) -> bool:
-    """Whether the whole call, quantization included, should beat SDPA on `device`."""
-    rule = rule_for(card_of(device).capability)
+    """Whether the whole call, quantization included, should beat SDPA on `device`.
+
+    `against_flash` says that SDPA would run FlashAttention-2, rather than the backend that is fastest on the card.
+    """
+    rule = rule_for(card_of(device).capability, against_flash)
     if rule is None or head_dim > rule.max_head_dim or (dense_mask and not rule.dense_masks):
         return False
     least_length, least_work = rule.fast if precision == "fast" else rule.accurate

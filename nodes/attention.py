@@ -9,7 +9,7 @@ from comfy_api.latest import io
 
 from ..kernel import PRECISIONS
 from .host import CATEGORY, send
-from .patching import ScheduleLink, engine_input, min_tokens_input, pause_allocations, with_wrapper
+from .patching import ScheduleLink, engine_input, min_tokens_input, pause_allocations, stock_is_flash, with_wrapper
 from .routing.blocks import BlockList, listed_blocks
 from .routing.noise import NoiseRange
 from .routing.profile import ModelId, Profile
@@ -137,6 +137,7 @@ def _sample(settings: Settings, notes: list[str], node_id: str, executor: Any, *
         NoiseRange(guider.model_patcher.get_model_object("model_sampling")),  # a later node may have changed the shift
         listed_blocks(network) if settings.exact_blocks.ranges else 0,
         own_backends=settings.windowed and _names_backends(network),
+        stock_is_flash=stock_is_flash(),
         pause_allocations=pause_allocations,
     )
     router.notes += notes

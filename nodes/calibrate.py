@@ -8,7 +8,7 @@ from comfy_api.latest import io
 from nodes import common_ksampler  # ComfyUI's nodes.py
 
 from .host import CATEGORY, send
-from .patching import ScheduleLink, engine_input, min_tokens_input, pause_allocations, with_wrapper
+from .patching import ScheduleLink, engine_input, min_tokens_input, pause_allocations, stock_is_flash, with_wrapper
 from .routing.calibration import Calibrator
 from .routing.engine import Engine
 from .routing.heat_map import heat_map_data, heat_map_image
@@ -85,7 +85,7 @@ class Int8Calibrate(io.ComfyNode):
         engine: str,
     ) -> io.NodeOutput:
         calibrator = Calibrator(
-            Engine(engine, min_tokens),
+            Engine(engine, min_tokens, stock_is_flash()),
             ModelId.of(model.model),
             error_budget,
             on_progress=lambda profile: send("calibration", cls.hidden.unique_id, heat_map_data(profile)),

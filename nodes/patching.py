@@ -5,8 +5,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import comfy.ops
+import torch
 from comfy.patcher_extension import WrappersMP
 from comfy_api.latest import io
+from torch.nn.attention import SDPBackend
 
 from .host import advanced
 from .routing.engine import ENGINES
@@ -26,6 +29,12 @@ def with_wrapper(model: Any, wrapper: Callable[..., Any]) -> Any:
 def pause_allocations() -> Any:
     """Newer ComfyUI replays each block's allocations, and must be told of tensors that outlive the block."""
     return getattr(sys.modules.get("comfy.model_prefetch"), "pause_malloc_graph", contextlib.nullcontext)()
+
+
+def stock_is_flash() -> bool:
+    """Whether ComfyUI asks SDPA for FlashAttention-2 first, and this build of torch has it."""
+    order = getattr(comfy.ops, "SDPA_BACKEND_PRIORITY", [])
+    return order[:1] == [SDPBackend.FLASH_ATTENTION] and torch.backends.cuda.is_flash_attention_available()
 
 
 def with_lasting_panel(schema: io.Schema) -> io.Schema:

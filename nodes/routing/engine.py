@@ -23,11 +23,12 @@ class Plan(NamedTuple):
 
 
 class Engine:
-    def __init__(self, name: str, min_tokens: int) -> None:
+    def __init__(self, name: str, min_tokens: int, stock_is_flash: bool = False) -> None:
         self._reference = name == "reference"
         self._attention = kernel.reference_attention if self._reference else kernel.attention
         self._types = (*HALF_TYPES, torch.float32) if self._reference else HALF_TYPES
         self._min_tokens = min_tokens
+        self._stock_is_flash = stock_is_flash
         self._plans: dict[tuple, Plan] = {}
 
     def plan(
@@ -75,6 +76,7 @@ class Engine:
             return "empty call"
         if self._min_tokens:
             return TOO_SHORT if min(queries, keys) < self._min_tokens else None
-        if self._reference or kernel.is_faster(q.device, *shape, precision, dense_mask=is_dense(mask)):
+        against_flash = self._stock_is_flash and mask is None  # it takes no masks
+        if self._reference or kernel.is_faster(q.device, *shape, precision, is_dense(mask), against_flash):
             return None
         return SLOWER

@@ -93,10 +93,16 @@ class RoutedEvaluation(Evaluation):
 
 class Router(Hook):
     def __init__(
-        self, settings: Settings, noise: NoiseRange, expected_blocks: int, own_backends: bool = False, **host: Any
+        self,
+        settings: Settings,
+        noise: NoiseRange,
+        expected_blocks: int,
+        own_backends: bool = False,
+        stock_is_flash: bool = False,
+        **host: Any,
     ) -> None:
         """`own_backends`: the checkpoint names attention backends, which ComfyUI uses only while the slot is free."""
-        super().__init__(Engine(settings.engine, settings.min_tokens), **host)
+        super().__init__(Engine(settings.engine, settings.min_tokens, stock_is_flash), **host)
         self.settings = settings
         self.exact_blocks = settings.exact_blocks.resolve(expected_blocks)
         # Replaced when the steps are known. A guider that skips that wrapper still has each first call probed.

@@ -108,6 +108,8 @@ def test_the_speed_rule(install, precision):
 
     assert takers(1, 24, 4608, 4608, 128) == [0, 1]
     assert takers(1, 24, 4608, 4608, 128, dense_mask=True) == takers(2, 20, 2048, 2048, 64) == [0]
+    assert takers(2, 20, 2048, 2048, 64, against_flash=True) == [0, 1]
+    assert takers(2, 10, 65536, 77, 64, against_flash=True) == []
     assert takers(2, 10, 65536, 77, 64) == takers(2, 8, 256, 256, 160) == takers(1, 1, 0, 0, 64) == []
     assert speed_rule.rule_for(120) == speed_rule.rule_for(75)
 

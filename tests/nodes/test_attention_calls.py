@@ -13,12 +13,13 @@ B, H, N, M, D = 2, 4, 24, 40, 32
 class Run:
     """A sampler run whose model is any function of ComfyUI's attention."""
 
-    def __init__(self, comfy, previous=None, **settings):
+    def __init__(self, comfy, previous=None, stock_is_flash=False, **settings):
         from comfy.ldm.modules.attention import attention_pytorch
 
         module = comfy.module("nodes.routing.router")
         self.stock = attention_pytorch
-        self.router = module.Router(module.Settings(**{"engine": "reference", **settings}), None, 0)
+        settings = module.Settings(**{"engine": "reference", **settings})
+        self.router = module.Router(settings, None, 0, stock_is_flash=stock_is_flash)
         self.options = {SLOT: previous} if previous else {}
         self.router.install(self.options)
 
@@ -56,8 +57,8 @@ def card(comfy, monkeypatch):
     monkeypatch.setattr(kernel, "kernel_name", lambda device, head_dim: "sm_89 mma.sync")
     monkeypatch.setattr(kernel, "attention", kernel.reference_attention)
 
-    def is_faster(device, batch, heads, queries, keys, head_dim, precision, dense_mask=False):
-        return keys > 32 and not dense_mask
+    def is_faster(device, batch, heads, queries, keys, head_dim, precision, dense_mask=False, against_flash=False):
+        return keys > (8 if against_flash else 32) and not dense_mask
 
     monkeypatch.setattr(kernel, "is_faster", is_faster)
     return kernel
@@ -163,6 +164,24 @@ def test_a_call_that_was_too_small_does_not_hold_back_its_neighbours(comfy, card
     short, dense = (*flat(keys=32, **HALF), H), (*tensors, H, torch.ones(N, M, dtype=torch.bool))
     run.model(lambda attention, _: [attention(*call) for call in (short, dense, (*tensors, H)) * 2])
     assert run.routes == {"fast": 2, "stock attention is faster at this size": 4}
+
+
+@pytest.mark.parametrize(("stock_is_flash", "masked", "runs"), [(True, False, 1), (True, True, 0), (False, False, 0)])
+def test_the_rule_is_that_for_the_backend_which_stock_would_use(comfy, card, stock_is_flash, masked, runs):
+    run = Run(comfy, stock_is_flash=stock_is_flash, engine="auto")
+    run(*flat(keys=16, **HALF), H, torch.ones(1, 16, dtype=torch.bool) if masked else None)
+    assert run.routes.get("fast", 0) == runs
+
+
+@pytest.mark.parametrize(
+    ("first", "built", "expected"),
+    [("FLASH_ATTENTION", True, True), ("FLASH_ATTENTION", False, False), ("CUDNN_ATTENTION", True, False)],
+)
+def test_stock_is_flash_only_where_it_comes_first_and_is_built(comfy, monkeypatch, first, built, expected):
+    order = [getattr(torch.nn.attention.SDPBackend, first), torch.nn.attention.SDPBackend.MATH]
+    monkeypatch.setattr("comfy.ops.SDPA_BACKEND_PRIORITY", order, raising=False)
+    monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: built)
+    assert comfy.module("nodes.patching").stock_is_flash() is expected
 
 
 def test_calls_that_are_too_small_still_count_as_blocks(comfy):
