@@ -1,4 +1,4 @@
-"""Small calls of every kind, for compute-sanitizer: see test_sanitizer.py. The arguments are targets."""
+"""Small calls of every kind, for compute-sanitizer: see test_sanitizer.py. The arguments are the tool and a target."""
 
 import sys
 from pathlib import Path
@@ -8,6 +8,18 @@ import torch
 sys.path[0] = str(Path(__file__).resolve().parents[2])
 
 import kernel  # noqa: E402
+
+
+def let_every_lane_arrive():
+    """Racecheck does not credit a warp's reads to the one lane that releases a tile after __syncwarp."""
+    sources = kernel.cards.sources()
+    for name, one_lane, all_lanes in (
+        ("wgmma.cuh", "elect.sync _|chosen, -1; @chosen mbarrier", "mbarrier"),
+        ("attention_wgmma.cu", "init(4 * kConsumers)", "init(128 * kConsumers)"),
+    ):
+        assert one_lane in sources[name]
+        sources[name] = sources[name].replace(one_lane, all_lanes)
+    kernel.cards.sources = lambda: sources
 
 
 def calls(target, precision):
@@ -29,8 +41,10 @@ def calls(target, precision):
     attend(5, 67, 250, offset=1)
 
 
+tool, target = sys.argv[1:]
+if tool == "racecheck":
+    let_every_lane_arrive()
 with torch.no_grad():
-    for name in sys.argv[1:]:
-        for precision in kernel.PRECISIONS:
-            calls(None if name == "native" else name, precision)
+    for precision in kernel.PRECISIONS:
+        calls(None if target == "native" else target, precision)
 print("all calls made")

@@ -13,7 +13,7 @@ import pytest
 @pytest.mark.parametrize("target", ["native", "sm_89", "sm_75"])
 def test_no_bad_access_and_no_race(tool, target):
     command = ["compute-sanitizer", f"--tool={tool}", "--kernel-name=kns=int8_attention", "--error-exitcode=1"]
-    command += [sys.executable, Path(__file__).with_name("sanitized_calls.py"), target]
+    command += [sys.executable, Path(__file__).with_name("sanitized_calls.py"), tool, target]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert done.returncode == 0 and "all calls made" in done.stdout, done.stdout[:4000] + done.stderr[-2000:]
