@@ -123,10 +123,14 @@ class Int8Attention(io.ComfyNode):
             schedule.check_model(ModelId.of(model.model))
         blocks = BlockList.parse(exact_blocks)
         settings = Settings(precision, min_tokens, engine, start_percent, end_percent, blocks, max_error, schedule)
-        return io.NodeOutput(with_wrapper(model, partial(_sample, settings, notes, cls.hidden.unique_id)))
+        expected_blocks = listed_blocks(model.model.diffusion_model)  # takes milliseconds, so not once a run
+        wrapper = partial(_sample, settings, expected_blocks, notes, cls.hidden.unique_id)
+        return io.NodeOutput(with_wrapper(model, wrapper))
 
 
-def _sample(settings: Settings, notes: list[str], node_id: str, executor: Any, *args: Any, **kwargs: Any) -> Any:
+def _sample(
+    settings: Settings, expected_blocks: int, notes: list[str], node_id: str, executor: Any, *args: Any, **kwargs: Any
+) -> Any:
     if getattr(comfy.model_management, "in_training", False):
         logger.warning("INT8 Attention: 0 calls run in INT8 while training, because gradients are needed.")
         return executor(*args, **kwargs)
@@ -135,7 +139,7 @@ def _sample(settings: Settings, notes: list[str], node_id: str, executor: Any, *
     router = Router(
         settings,
         NoiseRange(guider.model_patcher.get_model_object("model_sampling")),  # a later node may have changed the shift
-        listed_blocks(network) if settings.exact_blocks.ranges else 0,
+        expected_blocks,
         own_backends=settings.windowed and _names_backends(network),
         stock_is_flash=stock_is_flash(),
         pause_allocations=pause_allocations,

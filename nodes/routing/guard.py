@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from .probe import Reading
+from .probe import Reading, Transfer
 from .profile import LADDER
 
 # A probe reads K and V once, so its share of a call falls with the number of queries. Probing once for this many
@@ -25,6 +25,7 @@ class Layer:
     passed: tuple[int, int] | None = None  # the rung and the interval's number at the last good probe
     lowest: float = math.inf  # the scales that have passed
     highest: float = 0.0
+    unread: "tuple[Probed, Transfer, int] | None" = None  # a probe that mended its own result, and its step
 
     def is_due(self, rung: int, scale: float, step: int) -> bool:
         return self.passed != (rung, step // self.interval) or not self.lowest <= scale <= self.highest
@@ -35,7 +36,8 @@ Probed = tuple[Layer, int, float]  # with the rung and the scale that it ran at
 
 class Guard:
     def __init__(self, max_error: float, steps: int, every_step: bool = False) -> None:
-        self._max_error = max_error
+        self.max_error = max_error
+        self.every_step = every_step
         self._longest_interval = 1 if every_step else max(1, math.ceil(steps / 2))
         # A lane is one conditioning branch on one device. Lanes share nothing, so thread timing changes no result.
         self.lanes: defaultdict[Hashable, dict[Hashable, Layer]] = defaultdict(dict)
@@ -51,7 +53,7 @@ class Guard:
         judged = [(probed, reading.error) for probed, reading in readings if math.isfinite(reading.exact_size)]
         if not output_finite and all(math.isfinite(error) for _, error in judged):
             return [(probed, math.nan) for probed, _ in readings]  # no sampled row shows where it began
-        return [(probed, error) for probed, error in judged if not error <= self._max_error]
+        return [(probed, error) for probed, error in judged if not error <= self.max_error]
 
     def approve(self, readings: list[tuple[Probed, Reading]], step: int) -> None:
         for (layer, rung, scale), reading in readings:
@@ -65,3 +67,22 @@ class Guard:
             layer.rung = rung + 1
             shown = error if math.isfinite(error) else None
             self.demoted.append({"block": layer.block, "to": LADDER[layer.rung], "step": step + 1, "error": shown})
+
+    def defer(self, probes: list[tuple[Probed, Transfer]], step: int) -> None:
+        for probed, transfer in probes:
+            probed[0].unread = (probed, transfer, step)
+
+    def settle(self, layer: Layer) -> None:
+        """Acts on the layer's unread probe. By the layer's next call it has long arrived, so this stalls nothing."""
+        if layer.unread:
+            (probed, transfer, step), layer.unread = layer.unread, None
+            readings = [(probed, Reading(*transfer.read()))]
+            if culprits := self.culprits(readings, output_finite=True):
+                self.demote(culprits, step)
+            else:
+                self.approve(readings, step)
+
+    def settle_all(self) -> None:
+        for layers in self.lanes.values():
+            for layer in layers.values():
+                self.settle(layer)

@@ -1,14 +1,13 @@
 """Measures attention error on a sample of query rows, on the device and without waiting for it."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.backends.cuda import SDPAParams, can_use_flash_attention
-from torch.nn.functional import scaled_dot_product_attention
 
-from ... import kernel
 from .call import Call
+from .unquantized import unquantized
 
 ROWS = 32
 MAX_HELD_BYTES = 32 << 20
@@ -24,19 +23,6 @@ def sample_rows(queries: int, count: int, turn: int = 0) -> slice:
     span = stride * (count - 1) + 1
     start = (-1 - 7 * turn) % (queries - span + 1)
     return slice(start, start + span, stride)
-
-
-def unquantized(call: Call) -> Tensor:
-    """Attention for a few rows. A GPU keeps to 16 bits: fp32 copies of K and V would cost more than the call itself."""
-    q, k, v, mask, scale = call
-    if not q.is_cuda or (mask is not None and mask.dtype not in (torch.bool, q.dtype)):
-        return kernel.exact_attention(q, k, v, mask, scale=scale).to(q.dtype)
-    grouped = k.shape[1] != q.shape[1]
-    if q.shape[3] % 8 == 0 and can_use_flash_attention(SDPAParams(q, k, v, mask, 0.0, False, grouped)):
-        # Of SDPA's backends only this one spreads a few rows over the whole card, by splitting the keys.
-        # Choosing it through sdpa_kernel would change the setting for the other GPUs' threads too.
-        return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, scale=scale)[0]
-    return scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=grouped)
 
 
 def worst_head(result: Tensor, exact: Tensor) -> tuple[Tensor, Tensor]:
@@ -56,17 +42,36 @@ class Reading(NamedTuple):
     exact_size: float  # not finite when the call's inputs were already spoiled
 
 
+class Transfer:
+    """Figures on their way to the host. Reading them waits only for the work that was queued before them."""
+
+    def __init__(self, figures: Tensor) -> None:
+        self._figures = figures.to("cpu", non_blocking=figures.is_cuda)
+        self._arrival = torch.cuda.current_stream(figures.device).record_event() if figures.is_cuda else None
+
+    def read(self) -> Any:
+        if self._arrival:
+            self._arrival.synchronize()
+        return self._figures.tolist()
+
+
+def probe_and_mend(call: Call, result: Tensor, max_error: float) -> Transfer:
+    """Probes every row and overwrites a result that is over `max_error`, so that no one need wait for the reading."""
+    exact = unquantized(call).to(result.dtype)  # autocast may have changed it
+    error, size = worst_head(result, exact)
+    torch.where(~(error <= max_error) & (size < math.inf), exact, result, out=result)
+    return Transfer(torch.stack((error, size)))
+
+
 class Probes:
     """The probes of one model call. Small launches are what a probe costs, so layers are compared in batches."""
 
     def __init__(self) -> None:
         self._held: dict[tuple, list[tuple[Any, Tensor, Tensor]]] = {}
         self._held_bytes = 0
-        self._keys: list[Any] = []
-        self._figures: list[Tensor] = []
-
-    def __bool__(self) -> bool:
-        return bool(self._held or self._keys)
+        self._batches: list[tuple[tuple[Any, ...], Transfer]] = []
+        self._sums: list[Transfer] = []
+        self._unsent = False
 
     def add(self, key: Any, call: Call, result: Tensor, turn: int) -> None:
         rows = sample_rows(result.shape[2], ROWS, turn)
@@ -75,19 +80,32 @@ class Probes:
         sample = result[:, :, rows].clone()
         self._held.setdefault((exact.shape, exact.dtype, exact.device), []).append((key, sample, exact))
         self._held_bytes += 2 * exact.nbytes
+        self._unsent = True
         if self._held_bytes > MAX_HELD_BYTES:
             self._compare()
 
-    def read(self, output: Tensor) -> tuple[list[tuple[Any, Reading]], float]:
-        """Every probe's reading and the sum of the model's output, in one wait for the device."""
+    def send(self, latest: Tensor) -> None:
+        """Starts the readings so far on their way, with the sum of `latest`, which shows NaN in unsampled rows."""
         self._compare()
-        figures = [part.flatten().to(output.device) for part in self._figures]
-        *pairs, total = torch.cat([*figures, output.sum(dtype=torch.float32).view(1)]).tolist()
-        return list(zip(self._keys, map(Reading, pairs[::2], pairs[1::2]), strict=True)), total
+        self._sums.append(Transfer(latest.sum(dtype=torch.float32)))
+        self._unsent = False
+
+    def read(self, output: Tensor) -> tuple[list[tuple[Any, Reading]], bool]:
+        """Every probe's reading, and False if NaN or infinity that they met has reached the model's output.
+
+        If all were sent before the model call ended, the device still has the rest of that call to work on.
+        """
+        if self._unsent:
+            self.send(output)
+        signs = [total.read() for total in self._sums]
+        readings: list[tuple[Any, Reading]] = []
+        for keys, figures in self._batches:
+            readings += zip(keys, map(Reading._make, figures.read()), strict=True)
+        signs += (reading.exact_size for _, reading in readings)
+        return readings, all(map(math.isfinite, signs)) or bool(output.isfinite().all())
 
     def _compare(self) -> None:
         for group in self._held.values():
             keys, samples, exacts = zip(*group, strict=True)
-            self._keys += keys
-            self._figures.append(torch.stack(worst_head(_stack(samples), _stack(exacts)), dim=1))
+            self._batches.append((keys, Transfer(torch.stack(worst_head(_stack(samples), _stack(exacts)), dim=1))))
         self._held, self._held_bytes = {}, 0

@@ -1,25 +1,21 @@
-"""The INT8 Attention node's sampler run: the route of each call, and what is done again when the guard trips."""
+"""The INT8 Attention node's sampler run: what holds for each model call, and what is redone when the guard trips."""
 
-import math
-from collections.abc import Callable, Hashable
+import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
 from .blocks import BlockList
-from .call import Call
-from .engine import Engine, Plan
-from .evaluation import Evaluation
-from .guard import Guard, Layer
+from .engine import Engine
+from .guard import Guard
 from .hook import KEY, Hook
 from .noise import NoiseRange
-from .probe import Probes
-from .profile import LADDER, STOCK, Level, Profile
+from .probe import Reading
+from .profile import Level, Profile
+from .route import RoutedEvaluation
 from .schedule import Schedule
-from .tally import Shape
-
-STOCK_RUNG = LADDER.index(STOCK)
 
 
 @dataclass(frozen=True)
@@ -38,57 +34,8 @@ class Settings:
         return self.start_percent > 0 or self.end_percent < 1
 
 
-class RoutedEvaluation(Evaluation):
-    """Runs thousands of times per image, so all that can be is worked out once per model call."""
-
-    def __init__(
-        self, router: "Router", lane: Hashable, scale: float, level: Level | None, refusal: str | None
-    ) -> None:
-        super().__init__(router.engine, router.block_numbers, router.settings.precision)
-        self.exact_blocks = router.exact_blocks
-        self.kernels: set[str] = set()
-        self.probes = Probes()
-        self._pause_allocations = router.pause_allocations
-        self._refusal = refusal
-        self._first_rung = LADDER.index(router.settings.precision)
-        self._list_scale = scale
-        self._level = level
-        self._step = router.step
-        self._guard = router.guard
-        self._layers = router.guard.lanes[lane] if router.guard else {}
-        self._choice: tuple[Layer | None, int, float] = (None, 0, 1.0)
-
-    def choose(self, plan: Plan, shape: Shape) -> str | None:
-        rung, scale, block = self._first_rung, self._list_scale, self.cursor.block
-        if self._refusal:
-            return self._refusal
-        if block in self.exact_blocks:
-            return "listed in exact_blocks"
-        if self._level and block < len(self._level.scales):
-            rung, scale = max(rung, LADDER.index(self._level.precisions[block])), self._level.scales[block]
-            if rung == STOCK_RUNG:
-                return "over the profile's error budget"
-        layer = None
-        if self._guard:
-            site = (block, self.cursor.position, shape)
-            layer = self._layers.get(site) or self._layers.setdefault(site, self._guard.new_layer(block, shape[2]))
-            if layer.rung == STOCK_RUNG:
-                return "over max_error"
-            rung = max(rung, layer.rung)
-        self._choice = (layer, rung, scale)
-        return plan.refusals[LADDER[rung]]
-
-    def run(self, plan: Plan, call: Call) -> Tensor | None:
-        layer, rung, scale = self._choice
-        precision = LADDER[rung]
-        result = self.engine.run(plan, call, precision, scale)
-        self.outcomes.append((plan.refusals[precision] or precision, plan.shape))
-        if result is not None:
-            self.kernels.add(plan.kernel)
-            if layer and layer.is_due(rung, scale, self._step):
-                with self._pause_allocations():
-                    self.probes.add(self._choice, call, result, self._step)
-        return result
+class ModelAtFault(Exception):
+    """Ends a second pass that cannot give a finite result."""
 
 
 class Router(Hook):
@@ -104,6 +51,7 @@ class Router(Hook):
         """`own_backends`: the checkpoint names attention backends, which ComfyUI uses only while the slot is free."""
         super().__init__(Engine(settings.engine, settings.min_tokens, stock_is_flash), **host)
         self.settings = settings
+        self.expected_blocks = expected_blocks
         self.exact_blocks = settings.exact_blocks.resolve(expected_blocks)
         # Replaced when the steps are known. A guider that skips that wrapper still has each first call probed.
         self.guard = Guard(settings.max_error, steps=1) if settings.max_error else None
@@ -143,18 +91,21 @@ class Router(Hook):
             self.exact_blocks = self.settings.exact_blocks.resolve(count)
             if not refusal and any(block < count for block in self.exact_blocks ^ evaluation.exact_blocks):
                 evaluation, output = repeat(None)
-        if (guard := self.guard) and evaluation.probes:
-            # The readings come after the fact, in one wait for the GPU, so a spoiled call is made again on stock.
-            readings, total = evaluation.probes.read(output)
-            if culprits := guard.culprits(readings, math.isfinite(total) or self._model_at_fault):
+        if guard := self.guard:
+            # The readings come after the fact, so a spoiled call is made again on stock.
+            readings, finite = evaluation.probes.read(output)
+            finite = finite or self._model_at_fault
+            if guard.culprits(readings, finite):
+                readings += [(probed, Reading(*transfer.read())) for probed, transfer in evaluation.mended]
                 evaluation, output = repeat("step redone after a layer went over max_error")
                 if output.isfinite().all():
-                    guard.demote(culprits, self.step)
+                    guard.demote(guard.culprits(readings, finite), self.step)
                 else:
                     self._model_at_fault = bool(self._model_at_fault or x.isfinite().all())
                     guard.approve(readings, self.step)
             else:
                 guard.approve(readings, self.step)
+                guard.defer(evaluation.mended, self.step)
         self.tally.add(evaluation.outcomes, evaluation.kernels)
         return output
 
@@ -175,17 +126,23 @@ class Router(Hook):
     ) -> Tensor:
         def count_step(step: int, *progress: Any, **more: Any) -> Any:
             self.step = step + 1
-            return callback and callback(step, *progress, **more)
+            answer = callback and callback(step, *progress, **more)
+            if self._model_at_fault and self.guard and self.guard.every_step:
+                raise ModelAtFault  # where ComfyUI raises a user's interrupt too
+            return answer
 
         def sample(every_step: bool) -> Tensor:
             self.guard, self.step = Guard(self.settings.max_error, len(sigmas) - 1, every_step), 0
-            return executor(guider, sigmas, extra_args, count_step, *args, **kwargs)
+            latent = executor(guider, sigmas, extra_args, count_step, *args, **kwargs)
+            self.guard.settle_all()
+            return latent
 
         latent = sample(every_step=False)
         # Checking each step for NaN would stall the GPU each step. NaN never leaves a latent, so the last one tells.
         if self.tally.as_dict()["int8_calls"] and not self._model_at_fault and not latent.isfinite().all():
-            self.notes.append("The result was not finite, so it was sampled again with the guard on every step.")
-            latent = sample(every_step=True)
+            with contextlib.suppress(ModelAtFault):
+                latent = sample(every_step=True)
+                self.notes.append("The result was not finite, so it was sampled again with the guard on every step.")
         if self._model_at_fault:
             self.notes.append("The model's output is not finite with stock attention either.")
         return latent

@@ -95,50 +95,51 @@ def compare(host, work, rows, steps, rounds):
 
 @contextlib.contextmanager
 def between_steps(work):
-    """Times each gap from the end of a model call to the first block of the next."""
+    """Times each gap from the end of a model call to the second block of the next: the first can wait for the host."""
     watch, network = Stopwatch(), work.model.model.diffusion_model
     blocks = network.double_blocks if hasattr(network, "double_blocks") else network.blocks
     with (
         network.register_forward_hook(watch.mark),
-        blocks[0].register_forward_pre_hook(lambda *_: watch.mark() if len(watch.marks) % 2 else None),
+        blocks[1].register_forward_pre_hook(lambda *_: watch.mark() if len(watch.marks) % 2 else None),
     ):
         yield watch
 
 
 def guard_cost(host, work, engine, rounds):
     """Times the guard's work and the INT8 calls where they happen, which a difference of two runs is too noisy for."""
-    probes, engines = host.module("nodes.routing.probe").Probes, host.module("nodes.routing.engine").Engine
-    guarded, unguarded = (
-        host.run("Int8Attention", model=work.model, engine=engine, **widgets)[0] for widgets in ({}, {"max_error": 0})
-    )
+    router, engines = host.module("nodes.routing.router"), host.module("nodes.routing.engine").Engine
+    guarded = host.run("Int8Attention", model=work.model, engine=engine)[0]
     work.sample(guarded, steps=1)
-    with between_steps(work) as watch:
-        work.sample(unguarded, steps=4)
-    first_gap, *later_gaps = watch.intervals()[::2]
-    read = probes.read
+    probe, settle = router.RoutedEvaluation._probe, router.Guard.settle
+    attention, probing, settling = Stopwatch(), Stopwatch(), Stopwatch()
+    probed_steps, after_a_wait, others = set(), [], []
 
-    def note_and_read(self, output):
-        read_in.append(len(watch.marks) // 2)
-        comparing.around(self._compare)()
-        return read(self, output)
+    def timed_probe(*args):
+        probed_steps.add((len(watch.marks) + 1) // 2)
+        probing.around(probe)(*args)
+
+    def timed_settle(guard, layer):
+        (settling.around(settle) if layer.unread else settle)(guard, layer)
 
     for _ in range(rounds):
-        attention, probing, comparing, read_in = Stopwatch(), Stopwatch(), Stopwatch(), []
         with (
             between_steps(work) as watch,
             mock.patch.object(engines, "run", attention.around(engines.run)),
-            mock.patch.object(probes, "add", probing.around(probes.add)),
-            mock.patch.object(probes, "read", note_and_read),
+            mock.patch.object(router.RoutedEvaluation, "_probe", timed_probe),
+            mock.patch.object(router.Guard, "settle", timed_settle),
         ):
             work.sample(guarded, steps=20)
-        summary, total, gaps = host.last_event("summary"), attention.inside(), watch.intervals()[::2]
-        # A reading lengthens its step's gap, by its own time and by what the GPU then idles.
-        readings = [gaps[step] - (statistics.median(later_gaps) if step else first_gap) for step in read_in]
-        print(
-            f"  guard, 20 steps, {summary['probes']} probes: of {total:.1f} ms in {summary['int8_calls']} INT8 calls, "
-            f"{(probing.inside() + comparing.inside()) / total:.2%} in GPU work, "
-            f"{(probing.inside() + sum(readings)) / total:.2%} with the idle time after {len(readings)} waits"
-        )
+        for step, gap in enumerate(watch.intervals()[::2]):
+            (after_a_wait if step in probed_steps else others).append(gap)
+    summary = host.last_event("summary")
+    total, gpu_work, late_reads = (part.inside() / rounds for part in (attention, probing, settling))
+    # A wait lengthens its gap by what the GPU then idles. Gaps vary by a millisecond, so all rounds are pooled.
+    idle = statistics.median(after_a_wait) - statistics.median(others)
+    cost = gpu_work + late_reads + len(probed_steps) * max(idle, 0)
+    print(
+        f"  guard, 20 steps, {summary['probes']} probes: of {total:.1f} ms in {summary['int8_calls']} INT8 calls, "
+        f"{gpu_work / total:.2%} in GPU work, {cost / total:.2%} with {len(probed_steps)} waits of {idle:+.2f} ms"
+    )
 
 
 def deepen(work, depth):
@@ -161,13 +162,14 @@ def main(host, tiny=False, names=("flux", "wan")):
         if name == "flux":
             timed = host.run("Int8StepTimer", model=work.model)[0]
             compare(host, work, {"stock": work.model, "stock + timer": timed}, *((2, 1) if tiny else (4, 4)))
-        guard_cost(host, work, engine, 5 if name == "flux" and not tiny else 1)
+        guard_cost(host, work, engine, 10 if name == "flux" and not tiny else 1)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true")
     parser.add_argument("--model", choices=("flux", "wan"), help="only this one")
+    parser.add_argument("--no-flash", action="store_true", help="probe as on a torch without FlashAttention-2")
     options = parser.parse_args()
     if comfyui.find() is None or not (options.tiny or torch.cuda.is_available()):
         parser.error("needs ComfyUI (set COMFYUI_PATH), and a GPU or --tiny")
@@ -176,4 +178,6 @@ if __name__ == "__main__":
         import comfy.utils
 
         comfy.utils.set_progress_bar_enabled(False)
+        if options.no_flash:
+            loaded.module("nodes.routing.unquantized").can_use_flash_attention = lambda _: False
         main(loaded, options.tiny, [options.model] if options.model else ("flux", "wan"))

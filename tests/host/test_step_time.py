@@ -10,6 +10,7 @@ def test_the_script_reports_every_row(comfy, capsys):
         times = re.findall(rf"^  {row} +([\d.]+) ms", printed, re.MULTILINE)
         assert len(times) == count and all(float(time) > 0 for time in times), row
     assert re.findall(r"(\d+) probes: .* in (\d+) INT8 calls", printed) == [("10", "100"), ("20", "200")]
+    assert re.findall(r"(\d+) waits", printed) == ["2", "2"]
 
 
 def test_call_time_reports_each_shape(comfy, capsys):

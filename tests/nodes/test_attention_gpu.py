@@ -31,7 +31,7 @@ def test_real_width_runs_in_int8_by_default(comfy, name, shape):
     assert torch.equal(sample(comfy, work, {"steps": 2}, engine="auto")[0], latent)
 
 
-def test_the_guard_waits_for_the_gpu_only_a_few_times_in_a_run(comfy, flux):
+def test_the_guard_drains_the_gpu_only_when_the_run_ends(comfy, flux):
     def waits(max_error):
         model = patch(comfy, flux.model, engine="auto", min_tokens=1, max_error=max_error)
         flux.sample(model, steps=1)
@@ -44,4 +44,4 @@ def test_the_guard_waits_for_the_gpu_only_a_few_times_in_a_run(comfy, flux):
             torch.cuda.set_sync_debug_mode("default")
         return sum("synchroniz" in str(warning.message) and "routing" in warning.filename for warning in caught)
 
-    assert waits(0) == 0 and 3 <= waits(0.1) <= 6
+    assert waits(0) == 0 and waits(0.1) == 1

@@ -12,8 +12,15 @@ from host.patches import distance, patch, routes, sample, spy, stock
 REDONE = "step redone after a layer went over max_error"
 
 
+@pytest.fixture(params=[False, True], ids=["waiting", "mending"])
+def mending(comfy, monkeypatch, request):
+    """Whether the last block mends its own results, as it does where its calls are quick."""
+    monkeypatch.setattr(comfy.module("nodes.routing.route"), "is_quick", lambda call: request.param)
+    return request.param
+
+
 @pytest.fixture(params=["reference", pytest.param("auto", marks=pytest.mark.gpu)])
-def guarded(comfy, monkeypatch, request):
+def guarded(comfy, monkeypatch, request, mending):
     """Samples with `spoil` applied to the results of either engine."""
 
     def run(work, spoil=None, sampling=None, **widgets):
@@ -68,6 +75,32 @@ def test_infinity_in_a_row_that_is_not_sampled_is_caught(guarded, flux):
     assert summary["repeats"] == 1 and distance(latent, stock(flux)) < 0.02
 
 
+@pytest.mark.parametrize("factor", [50, math.nan])
+def test_a_bad_last_layer_never_reaches_the_image(guarded, flux, mending, factor):
+    # The last block runs in INT8 in the first two steps only.
+    latent, summary = guarded(flux, lambda result, number, _: number in (3, 7) and result.mul_(factor))
+    assert moves(summary) == [(3, "accurate", 1), (3, "stock", 2)] and summary["repeats"] == (0 if mending else 2)
+    assert routes(summary)["over max_error"] == 2 and distance(latent, stock(flux)) < 0.02
+
+
+def test_a_trip_in_the_last_call_of_a_run_is_reported(guarded, flux):
+    latent, summary = guarded(flux, lambda result, number, _: number == 3 and result.mul_(50), {"steps": 1})
+    assert moves(summary) == [(3, "accurate", 1)] and distance(latent, stock(flux, steps=1)) < 0.02
+
+
+def test_a_last_layer_that_was_fed_nan_is_probed_again(guarded, flux):
+    latent, summary = guarded(flux, lambda result, number, _: number in (0, 7) and result.fill_(math.nan))
+    assert moves(summary) == [(0, "accurate", 1), (3, "accurate", 2)] and distance(latent, stock(flux)) < 0.02
+
+
+@pytest.mark.parametrize("guess", [0, 2, 9])
+@pytest.mark.parametrize("block", range(4))
+def test_every_block_is_guarded_when_the_structure_misleads(comfy, guarded, flux, monkeypatch, guess, block):
+    monkeypatch.setattr(comfy.module("nodes.attention"), "listed_blocks", lambda network: guess)
+    latent, summary = guarded(flux, lambda result, number, _: number == block and result.mul_(50), {"steps": 1})
+    assert moves(summary) == [(block, "accurate", 1)] and distance(latent, stock(flux, steps=1)) < 0.02
+
+
 def test_a_layer_that_goes_bad_at_low_noise_is_caught(guarded, flux):
     summary = guarded(flux, lambda result, number, _: number == 8 and result.mul_(2))[1]
     assert moves(summary) == [(0, "accurate", 3)]
@@ -79,12 +112,17 @@ def test_nan_between_probes_never_reaches_the_image(guarded, flux):
     assert "sampled again" in summary["notes"][0] and moves(summary) == [(0, "accurate", 2)]
 
 
-def test_a_model_that_gives_nan_by_itself_is_not_sampled_twice(comfy, flux):
-    model = flux.model.clone()
-    model.add_object_patch("diffusion_model.final_layer.norm_final", torch.nn.Threshold(1e9, math.nan))
+@pytest.mark.parametrize(
+    ("norm", "steps", "repeats"),
+    [("double_blocks.0.img_norm2", 4, 1), ("final_layer.norm_final", 5, 2)],  # no probe follows the second
+)
+def test_a_model_that_gives_nan_by_itself_is_not_sampled_twice(comfy, flux, norm, steps, repeats):
+    model, fault, calls = flux.model.clone(), torch.nn.Threshold(1e9, math.nan), []
+    fault.register_forward_hook(lambda *_: calls.append(1))
+    model.add_object_patch(f"diffusion_model.{norm}", fault)
     summary = sample(comfy, flux, model=model)[1]
     assert summary["notes"] == ["The model's output is not finite with stock attention either."]
-    assert (summary["repeats"], summary["demoted"]) == (1, [])
+    assert (summary["repeats"], summary["demoted"], len(calls)) == (repeats, [], steps + repeats)
 
 
 def test_a_trip_is_forgotten_by_the_next_run(comfy, flux, monkeypatch):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from int8_attention import kernel
-from int8_attention.nodes.routing import probe
+from int8_attention.nodes.routing import probe, unquantized
 from int8_attention.nodes.routing.calibration import SCALES, decide
 from int8_attention.nodes.routing.call import Call
 from int8_attention.nodes.routing.guard import Guard
@@ -41,9 +41,77 @@ def test_each_layer_reads_as_its_worst_head(device, held_bytes, monkeypatch):
         expected[name] = 0.05 * number
         result[1, 5] *= 1 + expected[name]
         probes.add(name, Call(q, k, v, mask, 0.1), result.bfloat16(), turn=number)
-    readings, total = probes.read(torch.ones(3, device=device))
+    readings, finite = probes.read(torch.ones(3, device=device))
     assert {name: reading.error for name, reading in readings} == pytest.approx(expected, abs=0.004)
-    assert total == 3
+    assert finite
+
+
+def small_call(device):
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn(1, 3, 300, 64, generator=generator).to(device, torch.bfloat16) for _ in range(3))
+    return Call(q, k, v, None, None), kernel.exact_attention(q, k, v).bfloat16()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_readings_sent_early_look_at_the_output_only_after_meeting_nan(device):
+    call, result = small_call(device)
+    good, bad = torch.ones(3, device=device), torch.full((3,), math.nan, device=device)
+
+    def finite(output):
+        probes = probe.Probes()
+        probes.add("layer", call, result, turn=0)
+        probes.send(result)
+        return probes.read(output)[1]
+
+    assert finite(bad)
+    result[0, 0, 0] = math.nan  # a row that is not sampled
+    assert finite(good) and not finite(bad)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("factor", "mended"), [(1.05, False), (4, True), (math.inf, True), (math.nan, True)])
+def test_a_result_is_mended_only_if_it_is_over_the_threshold(device, factor, mended):
+    call, result = small_call(device)
+    result[0, 1, 0] *= factor
+    expected = unquantized.unquantized(call) if mended else result.clone()
+    error, _ = probe.probe_and_mend(call, result, max_error=0.1).read()
+    assert torch.equal(result, expected) and (error <= 0.1) != mended
+
+
+@pytest.mark.gpu
+def test_a_result_is_mended_under_autocast():
+    call, result = small_call("cuda")
+    spoiled = 2 * result
+    with torch.autocast("cuda", torch.float16):
+        probe.probe_and_mend(call, spoiled, max_error=0.1)
+    assert probe.worst_head(spoiled, result)[0] < 0.01
+
+
+@pytest.mark.gpu
+def test_only_short_calls_without_a_mask_are_quick():
+    call, _ = small_call("cuda")
+    long = call.q[:, :, :1].expand(-1, -1, 100_000, -1)
+    assert unquantized.is_quick(call) == unquantized._has_flash(call)
+    assert not unquantized.is_quick(Call(long, long, long, None, None))
+    assert not unquantized.is_quick(call._replace(mask=torch.ones(1, 1, 1, 300, dtype=torch.bool, device="cuda")))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("token_major", [False, True])
+@pytest.mark.parametrize(
+    ("batch", "heads", "rows", "keys", "dim"),
+    [(1, 24, 32, 4608, 128), (2, 5, 32, 4099, 64), (1, 12, 7, 32760, 128), (2, 4, 32, 2049, 40), (1, 1, 1, 2048, 256)],
+)
+def test_without_flash_the_keys_are_split(monkeypatch, token_major, batch, heads, rows, keys, dim):
+    monkeypatch.setattr(unquantized, "can_use_flash_attention", lambda _: False)
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(batch, tokens, heads, dim).cuda().half().transpose(1, 2) for tokens in (rows, keys, keys))
+    k[:, :, -100:] *= 2  # parts of unequal weight
+    call = Call(*(t if token_major else t.contiguous() for t in (q, k, v)), None, 0.2)
+    assert (
+        unquantized._part_length(call) or 2 * batch * heads > torch.cuda.get_device_properties().multi_processor_count
+    )
+    assert probe.worst_head(unquantized.unquantized(call), kernel.exact_attention(q, k, v, scale=0.2))[0] < 0.002
 
 
 def test_a_head_of_zeros_has_no_error():
