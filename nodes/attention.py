@@ -65,7 +65,7 @@ class Int8Attention(io.ComfyNode):
                     "max_error",
                     default=DEFAULT_MAX_ERROR,
                     tooltip="A layer whose measured error in any head is over this (relative L2; 0.1 is 10%) moves to "
-                    '"accurate", then to stock attention, and the step is redone. 0 turns the guard off.',
+                    '"accurate", then to stock attention, and its result is not used. 0 turns the guard off.',
                     **fraction,
                 ),
                 io.Boolean.Input(
@@ -123,14 +123,10 @@ class Int8Attention(io.ComfyNode):
             schedule.check_model(ModelId.of(model.model))
         blocks = BlockList.parse(exact_blocks)
         settings = Settings(precision, min_tokens, engine, start_percent, end_percent, blocks, max_error, schedule)
-        expected_blocks = listed_blocks(model.model.diffusion_model)  # takes milliseconds, so not once a run
-        wrapper = partial(_sample, settings, expected_blocks, notes, cls.hidden.unique_id)
-        return io.NodeOutput(with_wrapper(model, wrapper))
+        return io.NodeOutput(with_wrapper(model, partial(_sample, settings, notes, cls.hidden.unique_id)))
 
 
-def _sample(
-    settings: Settings, expected_blocks: int, notes: list[str], node_id: str, executor: Any, *args: Any, **kwargs: Any
-) -> Any:
+def _sample(settings: Settings, notes: list[str], node_id: str, executor: Any, *args: Any, **kwargs: Any) -> Any:
     if getattr(comfy.model_management, "in_training", False):
         logger.warning("INT8 Attention: 0 calls run in INT8 while training, because gradients are needed.")
         return executor(*args, **kwargs)
@@ -139,7 +135,7 @@ def _sample(
     router = Router(
         settings,
         NoiseRange(guider.model_patcher.get_model_object("model_sampling")),  # a later node may have changed the shift
-        expected_blocks,
+        listed_blocks(network) if settings.exact_blocks.ranges else 0,
         own_backends=settings.windowed and _names_backends(network),
         stock_is_flash=stock_is_flash(),
         pause_allocations=pause_allocations,

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -88,9 +89,18 @@ class BlockCursor:
 
 def listed_blocks(network: torch.nn.Module) -> int:
     """The number of blocks that the network's structure suggests, before any call has shown the real one."""
+    return _count_blocks(network.named_modules())
+
+
+def top_level_blocks(network: torch.nn.Module) -> int:
+    """The same for most transformers, in microseconds rather than milliseconds, and 0 for a UNet."""
+    return _count_blocks(network.named_children())
+
+
+def _count_blocks(modules: Iterable[tuple[str, torch.nn.Module]]) -> int:
     return sum(
         not isinstance(block, torch.nn.Sequential)  # a UNet's stages, which hold the blocks
-        for name, module in network.named_modules()
+        for name, module in modules
         if isinstance(module, torch.nn.ModuleList) and name.endswith(("blocks", "layers", "refiner"))
         for block in module
     )

@@ -83,13 +83,12 @@ class Hook:
         **kwargs: Any,
     ) -> Tensor:
         options = dict(transformer_options)
-        step_cache = vars(options["easycache"]) if "easycache" in options else {}
-        cached = _copy_entries(step_cache)
+        restore_step_cache = remember_step_cache(options)
 
         def forward(evaluation: Evaluation) -> Tensor:
             # A second try must start as the first did. A model writes to its options, a UNet empties the
             # ControlNet's lists, and EasyCache would answer the same input with the result that was rejected.
-            step_cache.update(_copy_entries(cached))
+            restore_step_cache()
             residuals = control and _copy_entries(control)
             outer, self._current.evaluation = self._current.evaluation, evaluation
             try:
@@ -108,6 +107,13 @@ class Hook:
             return output
 
         return self.evaluate(forward_compiled if self._compiled else forward, x, t, options)
+
+
+def remember_step_cache(options: dict[str, Any]) -> Callable[[], None]:
+    """A function that puts EasyCache or LazyCache back in the state that it has now."""
+    state = vars(options["easycache"]) if "easycache" in options else {}
+    remembered = _copy_entries(state)
+    return lambda: state.update(_copy_entries(remembered))
 
 
 def _copy_entries(state: dict[str, Any]) -> dict[str, Any]:

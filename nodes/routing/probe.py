@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from .call import Call
-from .unquantized import unquantized
+from .unquantized import is_plain, unquantized, unquantized_if
 
 ROWS = 32
 MAX_HELD_BYTES = 32 << 20
+MAX_MENDED_BYTES = 64 << 20  # mending holds a second result, and beside a larger call a wait costs little
 
 
 def sample_rows(queries: int, count: int, turn: int = 0) -> slice:
@@ -55,11 +56,18 @@ class Transfer:
         return self._figures.tolist()
 
 
-def probe_and_mend(call: Call, result: Tensor, max_error: float) -> Transfer:
-    """Probes every row and overwrites a result that is over `max_error`, so that no one need wait for the reading."""
-    exact = unquantized(call).to(result.dtype)  # autocast may have changed it
-    error, size = worst_head(result, exact)
-    torch.where(~(error <= max_error) & (size < math.inf), exact, result, out=result)
+def can_mend(call: Call) -> bool:
+    return call.q.nbytes <= MAX_MENDED_BYTES and is_plain(call)
+
+
+def probe_and_mend(call: Call, result: Tensor, turn: int, max_error: float) -> Transfer:
+    """A probe whose reading no one need wait for: the device itself overwrites a result that is over `max_error`."""
+    rows = sample_rows(result.shape[2], ROWS, turn)
+    error, size = worst_head(result[:, :, rows], unquantized(call.rows(rows)))
+    error += 0 * result.sum(dtype=torch.float32)  # NaN unless every row is finite
+    spoiled = ~(error <= max_error) & (size < math.inf)
+    for item, exact in zip(result, unquantized_if(spoiled, call), strict=True):
+        torch.where(spoiled, exact, item, out=item)
     return Transfer(torch.stack((error, size)))
 
 

@@ -8,16 +8,17 @@ from torch import Tensor
 from .call import Call
 from .engine import Plan
 from .evaluation import Evaluation
-from .guard import Guard, Layer, Probed
-from .probe import Probes, Transfer, probe_and_mend
+from .guard import Guard, Layer, Mended, Probed
+from .probe import Probes, can_mend, probe_and_mend
 from .profile import LADDER, STOCK, Level
 from .tally import Shape
-from .unquantized import is_quick
 
 if TYPE_CHECKING:
     from .router import Router
 
 STOCK_RUNG = LADDER.index(STOCK)
+OVER_MAX_ERROR = "over max_error"
+MENDED_BLOCKS = 2  # about 7 ms of Flux on the fastest cards, where a slow host needs 4 to start a step
 
 
 class RoutedEvaluation(Evaluation):
@@ -30,7 +31,7 @@ class RoutedEvaluation(Evaluation):
         self.exact_blocks = router.exact_blocks
         self.kernels: set[str] = set()
         self.probes = Probes()
-        self.mended: list[tuple[Probed, Transfer]] = []
+        self.mended: list[Mended] = []
         self._pause_allocations = router.pause_allocations
         self._refusal = refusal
         self._first_rung = LADDER.index(router.settings.precision)
@@ -39,7 +40,9 @@ class RoutedEvaluation(Evaluation):
         self._step = router.step
         self._guard = router.guard
         self._layers = router.guard.lanes[lane] if router.guard else {}
-        self._last_block = max((layer.block for layer in self._layers.values()), default=router.expected_blocks - 1)
+        self._last_block = router.last_block
+        if self._last_block is not None:
+            self._last_block = max((layer.block for layer in self._layers.values()), default=self._last_block)
         self._choice: tuple[Layer | None, int, float] = (None, 0, 1.0)
 
     def choose(self, plan: Plan, shape: Shape) -> str | None:
@@ -56,9 +59,10 @@ class RoutedEvaluation(Evaluation):
         if self._guard:
             site = (block, self.cursor.position, shape)
             layer = self._layers.get(site) or self._layers.setdefault(site, self._guard.new_layer(block, shape[2]))
-            self._guard.settle(layer)
+            if layer.unread:
+                self._guard.settle(layer)
             if layer.rung == STOCK_RUNG:
-                return "over max_error"
+                return OVER_MAX_ERROR
             rung = max(rung, layer.rung)
         self._choice = (layer, rung, scale)
         return plan.refusals[LADDER[rung]]
@@ -70,22 +74,19 @@ class RoutedEvaluation(Evaluation):
         self.outcomes.append((plan.refusals[precision] or precision, plan.shape))
         if result is not None:
             self.kernels.add(plan.kernel)
-            if self._guard and layer and layer.is_due(rung, scale, self._step):
+            if self._guard and layer and (self._guard.every_step or layer.is_due(rung, scale, self._step)):
                 with self._pause_allocations():
                     self._probe(self._guard, (layer, rung, scale), call, result)
         return result
 
     def _probe(self, guard: Guard, probed: Probed, call: Call, result: Tensor) -> None:
-        """Sends the readings early enough that the GPU is still busy while the host reads them and starts a step.
-
-        What follows the last attention call is enough for that, unless the call is quick. The last block then mends
-        its own results, and the whole of it runs during the wait.
-        """
-        # The slow pass that looks for NaN must see the model's output.
-        blocks_left = None if guard.every_step else self._last_block - self.cursor.block
-        if blocks_left == 0 and is_quick(call):
-            self.mended.append((probed, probe_and_mend(call, result, guard.max_error)))
+        """The last blocks mend their own results, so they can keep the GPU busy while the host reads the others."""
+        blocks_left = -1 if self._last_block is None else self._last_block - self.cursor.block
+        near_the_end = 0 <= blocks_left <= MENDED_BLOCKS and can_mend(call)
+        if near_the_end and blocks_left < MENDED_BLOCKS:
+            figures = probe_and_mend(call, result, self._step, guard.max_error)
+            self.mended.append(Mended(probed, figures, self._step, self.outcomes[-1]))
             return
         self.probes.add(probed, call, result, self._step)
-        if blocks_left in (0, 1):
+        if near_the_end:
             self.probes.send(result)

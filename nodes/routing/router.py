@@ -1,20 +1,20 @@
 """The INT8 Attention node's sampler run: what holds for each model call, and what is redone when the guard trips."""
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from .blocks import BlockList
+from .blocks import BlockList, top_level_blocks
 from .engine import Engine
 from .guard import Guard
-from .hook import KEY, Hook
+from .hook import KEY, Hook, remember_step_cache
 from .noise import NoiseRange
-from .probe import Reading
+from .probe import Transfer
 from .profile import Level, Profile
-from .route import RoutedEvaluation
+from .route import OVER_MAX_ERROR, RoutedEvaluation
 from .schedule import Schedule
 
 
@@ -51,10 +51,11 @@ class Router(Hook):
         """`own_backends`: the checkpoint names attention backends, which ComfyUI uses only while the slot is free."""
         super().__init__(Engine(settings.engine, settings.min_tokens, stock_is_flash), **host)
         self.settings = settings
-        self.expected_blocks = expected_blocks
         self.exact_blocks = settings.exact_blocks.resolve(expected_blocks)
         # Replaced when the steps are known. A guider that skips that wrapper still has each first call probed.
         self.guard = Guard(settings.max_error, steps=1) if settings.max_error else None
+        # A guess, and None unless a second pass can follow: only then may a probed call's output go on unchecked.
+        self.last_block: int | None = None
         self.step = 0
         self.repeats = 0
         self.notes: list[str] = []
@@ -96,7 +97,7 @@ class Router(Hook):
             readings, finite = evaluation.probes.read(output)
             finite = finite or self._model_at_fault
             if guard.culprits(readings, finite):
-                readings += [(probed, Reading(*transfer.read())) for probed, transfer in evaluation.mended]
+                readings += [probe.read() for probe in evaluation.mended]
                 evaluation, output = repeat("step redone after a layer went over max_error")
                 if output.isfinite().all():
                     guard.demote(guard.culprits(readings, finite), self.step)
@@ -105,7 +106,9 @@ class Router(Hook):
                     guard.approve(readings, self.step)
             else:
                 guard.approve(readings, self.step)
-                guard.defer(evaluation.mended, self.step)
+                guard.defer(evaluation.mended)
+                if readings or evaluation.mended:
+                    guard.output_sums.append(Transfer(output.sum(dtype=torch.float32)))
         self.tally.add(evaluation.outcomes, evaluation.kernels)
         return output
 
@@ -131,18 +134,24 @@ class Router(Hook):
                 raise ModelAtFault  # where ComfyUI raises a user's interrupt too
             return answer
 
-        def sample(every_step: bool) -> Tensor:
-            self.guard, self.step = Guard(self.settings.max_error, len(sigmas) - 1, every_step), 0
-            latent = executor(guider, sigmas, extra_args, count_step, *args, **kwargs)
-            self.guard.settle_all()
-            return latent
+        def sample(guard: Guard, last_block: int | None) -> Tensor:
+            self.guard, self.last_block, self.step = guard, last_block, 0
+            return executor(guider, sigmas, extra_args, count_step, *args, **kwargs)
 
-        latent = sample(every_step=False)
+        restore_step_cache = remember_step_cache(extra_args["model_options"]["transformer_options"])
+        guard = Guard(self.settings.max_error, len(sigmas) - 1)
+        latent = sample(guard, top_level_blocks(guider.model_patcher.model.diffusion_model) - 1)
+        outputs_finite = guard.finish()
+        self.tally.decline(guard.replaced, OVER_MAX_ERROR)
         # Checking each step for NaN would stall the GPU each step. NaN never leaves a latent, so the last one tells.
-        if self.tally.as_dict()["int8_calls"] and not self._model_at_fault and not latent.isfinite().all():
-            with contextlib.suppress(ModelAtFault):
-                latent = sample(every_step=True)
-                self.notes.append("The result was not finite, so it was sampled again with the guard on every step.")
+        may_be_ours = self.tally.as_dict()["int8_calls"] and not self._model_at_fault
+        if may_be_ours and not (outputs_finite and latent.isfinite().all()):
+            self.notes.append("The result was not finite, so it was sampled again with the guard on every step.")
+            restore_step_cache()
+            try:
+                latent = sample(Guard(self.settings.max_error, len(sigmas) - 1, every_step=True), None)
+            except ModelAtFault:
+                self.guard = guard  # the summary describes the latent that is returned
         if self._model_at_fault:
             self.notes.append("The model's output is not finite with stock attention either.")
         return latent

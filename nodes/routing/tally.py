@@ -22,6 +22,12 @@ class Tally:
             self._counts.update(outcomes)
             self._kernels.update(kernels)
 
+    def decline(self, outcomes: list[Outcome], reason: str) -> None:
+        """Counts calls that were added as INT8, but whose results were not used, as declined."""
+        with self._lock:
+            self._counts -= Counter(outcomes)
+            self._counts.update((reason, shape) for _, shape in outcomes)
+
     def as_dict(self) -> dict[str, Any]:
         """The counts as plain JSON values, the most frequent first."""
         with self._lock:

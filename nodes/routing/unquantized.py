@@ -1,6 +1,7 @@
-"""The attention that the guard compares with: which of torch's backends runs it, and whether a whole call is quick."""
+"""The attention that the guard compares with and falls back on, through the backend of torch that suits each."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -10,33 +11,41 @@ from torch.nn.functional import scaled_dot_product_attention
 from ... import kernel
 from .call import Call
 
-# Scores times head dim that one multiprocessor gets through in a millisecond of FlashAttention-2, roughly.
-WORK_PER_MS, WORK_PER_MS_ON_HOPPER = 3e8, 6e8
 KEY_TILE = 128
 MIN_KEYS_TO_SPLIT = 2048
 
 
 def unquantized(call: Call) -> Tensor:
-    """A GPU keeps to 16 bits: fp32 copies of K and V would cost more than the call itself."""
+    """Attention for a few rows. A GPU keeps to 16 bits: fp32 copies of K and V would cost more than the call itself."""
     q, k, v, mask, scale = call
     if not q.is_cuda or (mask is not None and mask.dtype not in (torch.bool, q.dtype)):
         return kernel.exact_attention(q, k, v, mask, scale=scale).to(q.dtype)
-    if _has_flash(call):
+    if q.shape[3] % 8 == 0 and can_use_flash_attention(_params(call)):
         # Of SDPA's backends only this one spreads a few rows over the whole card, by splitting the keys.
         # Choosing it through sdpa_kernel would change the setting for the other GPUs' threads too.
         return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, scale=scale)[0]
     if length := _part_length(call):
-        return torch.stack([_by_parts(*item, scale, length) for item in zip(q, k, v, strict=True)]).to(q.dtype)
+        items = [_by_parts(*item, scale, length) for item in zip(q, k, v, strict=True)]
+        return torch.cat(items) if len(items) > 1 else items[0]
     return scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=k.shape[1] != q.shape[1])
 
 
-def is_quick(call: Call) -> bool:
-    """Whether all of the call takes about a millisecond or less: less than a host needs to start the next step."""
-    if not (call.q.is_cuda and _has_flash(call)):
+def is_plain(call: Call) -> bool:
+    """Whether the memory-efficient backend, which every CUDA build of torch has, takes the call as it is."""
+    if not call.q.is_cuda or torch.version.hip or call.mask is not None or call.k.shape[1] != call.q.shape[1]:
         return False
-    card = torch.cuda.get_device_properties(call.q.device)
-    rate = WORK_PER_MS_ON_HOPPER if card.major == 9 else WORK_PER_MS
-    return call.q.numel() * call.k.shape[2] <= rate * card.multi_processor_count
+    return can_use_efficient_attention(_params(call))
+
+
+def unquantized_if(needed: Tensor, call: Call) -> Iterator[Tensor]:
+    """Each batch item of a plain call. Where the device finds `needed` false, it leaves them uninitialized."""
+    queries, keys = call.q.shape[2], call.k.shape[2]
+    ends = torch.arange(2, dtype=torch.int32, device=call.q.device)
+    # The backend reads sequence lengths from device memory, and with no queries all its blocks return at once.
+    lengths = (ends * queries * needed, ends * keys, queries, keys)
+    for item in zip(*(t.transpose(1, 2).split(1) for t in (call.q, call.k, call.v)), strict=True):
+        result = torch.ops.aten._efficient_attention_forward(*item, None, *lengths, 0.0, 0, scale=call.scale)[0]
+        yield result[0].transpose(0, 1)
 
 
 def _params(call: Call) -> SDPAParams:
@@ -44,17 +53,11 @@ def _params(call: Call) -> SDPAParams:
     return SDPAParams(q, k, v, mask, 0.0, False, k.shape[1] != q.shape[1])
 
 
-def _has_flash(call: Call) -> bool:
-    return call.q.shape[3] % 8 == 0 and can_use_flash_attention(_params(call))
-
-
 def _part_length(call: Call) -> int | None:
     """Keys per part that fill the card where torch has no flash backend, as on Windows. None if splitting is no use."""
     (batch, heads, _, _), keys = call.q.shape, call.k.shape[2]
     multiprocessors = torch.cuda.get_device_properties(call.q.device).multi_processor_count
-    if keys < MIN_KEYS_TO_SPLIT or 2 * batch * heads > multiprocessors:
-        return None
-    if call.mask is not None or call.k.shape[1] != heads or not can_use_efficient_attention(_params(call)):
+    if keys < MIN_KEYS_TO_SPLIT or 2 * batch * heads > multiprocessors or not is_plain(call):
         return None
     return KEY_TILE * math.ceil(keys / KEY_TILE / (2 * multiprocessors // heads))
 
@@ -74,4 +77,4 @@ def _by_parts(q: Tensor, k: Tensor, v: Tensor, scale: float | None, length: int)
     if rest:
         last_result, last_log_sums = attend(whole * length, 1, rest)
         results, log_sums = torch.cat([results, last_result]), torch.cat([log_sums, last_log_sums])
-    return (results * log_sums.softmax(0)).sum(0)
+    return (results * log_sums.softmax(0)).sum(0, keepdim=True)

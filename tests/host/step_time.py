@@ -111,35 +111,37 @@ def guard_cost(host, work, engine, rounds):
     guarded = host.run("Int8Attention", model=work.model, engine=engine)[0]
     work.sample(guarded, steps=1)
     probe, settle = router.RoutedEvaluation._probe, router.Guard.settle
-    attention, probing, settling = Stopwatch(), Stopwatch(), Stopwatch()
-    probed_steps, after_a_wait, others = set(), [], []
+    probed_steps, gaps, times = set(), [], []
 
     def timed_probe(*args):
         probed_steps.add((len(watch.marks) + 1) // 2)
         probing.around(probe)(*args)
 
-    def timed_settle(guard, layer):
-        (settling.around(settle) if layer.unread else settle)(guard, layer)
-
     for _ in range(rounds):
+        attention, probing, settling = Stopwatch(), Stopwatch(), Stopwatch()
         with (
             between_steps(work) as watch,
             mock.patch.object(engines, "run", attention.around(engines.run)),
             mock.patch.object(router.RoutedEvaluation, "_probe", timed_probe),
-            mock.patch.object(router.Guard, "settle", timed_settle),
+            mock.patch.object(router.Guard, "settle", settling.around(settle)),
         ):
             work.sample(guarded, steps=20)
-        for step, gap in enumerate(watch.intervals()[::2]):
-            (after_a_wait if step in probed_steps else others).append(gap)
+        times.append((attention.inside(), probing.inside(), settling.inside()))
+        gaps.append(watch.intervals()[::2])
     summary = host.last_event("summary")
-    total, gpu_work, late_reads = (part.inside() / rounds for part in (attention, probing, settling))
-    # A wait lengthens its gap by what the GPU then idles. Gaps vary by a millisecond, so all rounds are pooled.
-    idle = statistics.median(after_a_wait) - statistics.median(others)
-    cost = gpu_work + late_reads + len(probed_steps) * max(idle, 0)
+    assert summary["repeats"] == 0, "a redone step would be taken for the next one"
+    total, gpu_work, late_reads = map(statistics.median, zip(*times, strict=True))
+    by_step = [statistics.median(gap) for gap in zip(*gaps, strict=True)]
+    usual = statistics.median(gap for step, gap in enumerate(by_step) if not {step, step + 1} & probed_steps)
+    # A wait lengthens its gap by what the GPU then idles.
+    idle = [by_step[step] - usual for step in sorted(probed_steps)]
+    cost = gpu_work + late_reads + max(sum(idle), 0)
     print(
         f"  guard, 20 steps, {summary['probes']} probes: of {total:.1f} ms in {summary['int8_calls']} INT8 calls, "
-        f"{gpu_work / total:.2%} in GPU work, {cost / total:.2%} with {len(probed_steps)} waits of {idle:+.2f} ms"
+        f"{gpu_work / total:.2%} in GPU work, {cost / total:.2%} with the idle time of {len(idle)} waits"
     )
+    print("  idle ms by wait:", " ".join(f"{wait:+.2f}" for wait in idle))
+    print("  GPU work by round:", " ".join(f"{probes / calls:.2%}" for calls, probes, _ in times))
 
 
 def deepen(work, depth):
@@ -162,14 +164,16 @@ def main(host, tiny=False, names=("flux", "wan")):
         if name == "flux":
             timed = host.run("Int8StepTimer", model=work.model)[0]
             compare(host, work, {"stock": work.model, "stock + timer": timed}, *((2, 1) if tiny else (4, 4)))
-        guard_cost(host, work, engine, 10 if name == "flux" and not tiny else 1)
+        guard_cost(host, work, engine, 1 if tiny else {"flux": 10, "wan": 2}[name])
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true")
     parser.add_argument("--model", choices=("flux", "wan"), help="only this one")
-    parser.add_argument("--no-flash", action="store_true", help="probe as on a torch without FlashAttention-2")
+    parser.add_argument(
+        "--no-flash", action="store_true", help="probe with the memory-efficient backend, as on Windows"
+    )
     options = parser.parse_args()
     if comfyui.find() is None or not (options.tiny or torch.cuda.is_available()):
         parser.error("needs ComfyUI (set COMFYUI_PATH), and a GPU or --tiny")
@@ -179,5 +183,6 @@ if __name__ == "__main__":
 
         comfy.utils.set_progress_bar_enabled(False)
         if options.no_flash:
-            loaded.module("nodes.routing.unquantized").can_use_flash_attention = lambda _: False
+            torch.backends.cuda.enable_flash_sdp(False)
+            torch.backends.cuda.enable_cudnn_sdp(False)
         main(loaded, options.tiny, [options.model] if options.model else ("flux", "wan"))

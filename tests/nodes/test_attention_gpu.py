@@ -31,7 +31,7 @@ def test_real_width_runs_in_int8_by_default(comfy, name, shape):
     assert torch.equal(sample(comfy, work, {"steps": 2}, engine="auto")[0], latent)
 
 
-def test_the_guard_drains_the_gpu_only_when_the_run_ends(comfy, flux):
+def test_the_guard_synchronizes_the_stream_only_when_the_run_ends(comfy, flux):
     def waits(max_error):
         model = patch(comfy, flux.model, engine="auto", min_tokens=1, max_error=max_error)
         flux.sample(model, steps=1)

@@ -14,8 +14,11 @@ REDONE = "step redone after a layer went over max_error"
 
 @pytest.fixture(params=[False, True], ids=["waiting", "mending"])
 def mending(comfy, monkeypatch, request):
-    """Whether the last block mends its own results, as it does where its calls are quick."""
-    monkeypatch.setattr(comfy.module("nodes.routing.route"), "is_quick", lambda call: request.param)
+    """Whether the last two blocks mend their own results, as they do on a GPU if their calls are plain."""
+    if not (request.param and torch.cuda.is_available()):
+        probe = comfy.module("nodes.routing.probe")
+        monkeypatch.setattr(probe, "is_plain", lambda call: request.param)
+        monkeypatch.setattr(probe, "unquantized_if", lambda needed, call: probe.unquantized(call))
     return request.param
 
 
@@ -44,22 +47,26 @@ def test_healthy_layers_pass_and_the_image_is_unchanged(guarded, flux):
 
 @pytest.mark.parametrize("name", ["flux", "wan"])
 @pytest.mark.parametrize("sampler", ["euler", "heun"])
-def test_a_threshold_that_nothing_meets_gives_the_stock_image(guarded, name, sampler, request):
+def test_a_threshold_that_nothing_meets_gives_the_stock_image(guarded, mending, name, sampler, request):
     work, sampling = request.getfixturevalue(name), {"sampler": sampler, "cfg": 2.0}
     latent, summary = guarded(work, sampling=sampling, max_error=1e-6)
-    assert torch.equal(latent, stock(work, **sampling))
-    assert routes(summary).keys() == {REDONE, "over max_error"} and summary["repeats"] == 2
+    if mending and name == "wan":  # its only two blocks both mend
+        assert distance(latent, stock(work, **sampling)) < (1e-5 if work.model.load_device.type == "cpu" else 0.02)
+        assert routes(summary).keys() == {"over max_error"} and summary["repeats"] == 0
+    else:
+        assert torch.equal(latent, stock(work, **sampling))
+        assert routes(summary).keys() == {REDONE, "over max_error"} and summary["repeats"] == 2
 
 
 def test_one_bad_head_moves_one_layer_to_accurate(guarded, flux):
     def spoil(result, number, keywords):
-        if number % 4 == 2 and keywords["precision"] == "fast":
+        if number % 4 == 1 and keywords["precision"] == "fast":
             result[:, 1] *= 1.12  # under the threshold when averaged over both heads
 
     latent, summary = guarded(flux, spoil)
-    assert moves(summary) == [(2, "accurate", 1)] and summary["demoted"][0]["error"] == pytest.approx(0.12, abs=0.01)
+    assert moves(summary) == [(1, "accurate", 1)] and summary["demoted"][0]["error"] == pytest.approx(0.12, abs=0.01)
     assert routes(summary) == {REDONE: 4, "fast": 9, "accurate": 3}
-    assert summary["notes"] == ["Over max_error and moved to accurate: block 2."]
+    assert summary["notes"] == ["Over max_error and moved to accurate: block 1."]
     assert distance(latent, stock(flux)) < 0.02
 
 
@@ -80,7 +87,7 @@ def test_a_bad_last_layer_never_reaches_the_image(guarded, flux, mending, factor
     # The last block runs in INT8 in the first two steps only.
     latent, summary = guarded(flux, lambda result, number, _: number in (3, 7) and result.mul_(factor))
     assert moves(summary) == [(3, "accurate", 1), (3, "stock", 2)] and summary["repeats"] == (0 if mending else 2)
-    assert routes(summary)["over max_error"] == 2 and distance(latent, stock(flux)) < 0.02
+    assert routes(summary)["over max_error"] == (4 if mending else 2) and distance(latent, stock(flux)) < 0.02
 
 
 def test_a_trip_in_the_last_call_of_a_run_is_reported(guarded, flux):
@@ -96,7 +103,7 @@ def test_a_last_layer_that_was_fed_nan_is_probed_again(guarded, flux):
 @pytest.mark.parametrize("guess", [0, 2, 9])
 @pytest.mark.parametrize("block", range(4))
 def test_every_block_is_guarded_when_the_structure_misleads(comfy, guarded, flux, monkeypatch, guess, block):
-    monkeypatch.setattr(comfy.module("nodes.attention"), "listed_blocks", lambda network: guess)
+    monkeypatch.setattr(comfy.module("nodes.routing.router"), "top_level_blocks", lambda network: guess)
     latent, summary = guarded(flux, lambda result, number, _: number == block and result.mul_(50), {"steps": 1})
     assert moves(summary) == [(block, "accurate", 1)] and distance(latent, stock(flux, steps=1)) < 0.02
 
@@ -112,17 +119,88 @@ def test_nan_between_probes_never_reaches_the_image(guarded, flux):
     assert "sampled again" in summary["notes"][0] and moves(summary) == [(0, "accurate", 2)]
 
 
-@pytest.mark.parametrize(
-    ("norm", "steps", "repeats"),
-    [("double_blocks.0.img_norm2", 4, 1), ("final_layer.norm_final", 5, 2)],  # no probe follows the second
-)
-def test_a_model_that_gives_nan_by_itself_is_not_sampled_twice(comfy, flux, norm, steps, repeats):
-    model, fault, calls = flux.model.clone(), torch.nn.Threshold(1e9, math.nan), []
-    fault.register_forward_hook(lambda *_: calls.append(1))
-    model.add_object_patch(f"diffusion_model.{norm}", fault)
-    summary = sample(comfy, flux, model=model)[1]
-    assert summary["notes"] == ["The model's output is not finite with stock attention either."]
-    assert (summary["repeats"], summary["demoted"], len(calls)) == (repeats, [], steps + repeats)
+def watched(work):
+    """A clone of the model, and the noise level of each of its calls so far."""
+    model, sigmas = work.model.clone(), []
+
+    def note(executor, x, sigma, *args, **kwargs):
+        sigmas.append(float(sigma[0]))
+        return executor(x, sigma, *args, **kwargs)
+
+    model.add_wrapper_with_key("apply_model", "test", note)
+    return model, sigmas
+
+
+@pytest.mark.parametrize("sampler", ["dpm_2", "dpmpp_2s_ancestral"])
+def test_the_second_pass_probes_every_call_of_a_step(guarded, flux, sampler):
+    (model, sigmas), sampling = watched(flux), {"sampler": sampler, "steps": 6}
+    expected, bad = stock(flux, model=model, **sampling), sigmas[2]
+
+    def spoil(result, _, keywords):
+        if sigmas[-1] == bad and keywords["precision"] == "fast":
+            result.fill_(math.nan)
+
+    latent, summary = guarded(flux, spoil, sampling, model=model)
+    assert "sampled again" in summary["notes"][0] and distance(latent, expected) < 0.05
+
+
+@pytest.mark.parametrize("node", ["EasyCacheNode", "LazyCacheNode"])
+def test_the_second_pass_starts_with_an_empty_step_cache(guarded, flux, node):
+    from comfy_extras import nodes_easycache
+
+    model = getattr(nodes_easycache, node).execute(flux.model, 0.2, 0.15, 0.95, False)[0]
+    expected = guarded(flux, sampling={"steps": 8}, model=model)[0]
+    latent, summary = guarded(flux, lambda result, n, _: n == 4 and result.fill_(math.nan), {"steps": 8}, model=model)
+    assert "sampled again" in summary["notes"][0] and torch.equal(latent, expected)
+
+
+@pytest.mark.parametrize("wrapped", [True, False], ids=["hidden by a later patch", "no second pass"])
+def test_an_overflow_after_the_last_probe_is_caught(comfy, guarded, flux, monkeypatch, wrapped):
+    model = flux.model.clone()
+    model.set_model_sampler_post_cfg_function(lambda step: step["denoised"].nan_to_num())
+    overflow = torch.nn.LayerNorm(256, elementwise_affine=False, eps=1e-6)
+    overflow.register_forward_hook(lambda _, inputs, output: output.masked_fill(inputs[0].abs() > 1e6, math.nan))
+    model.add_object_patch("diffusion_model.final_layer.norm_final", overflow)
+    if not wrapped:
+        router = comfy.module("nodes.routing.router").Router
+        monkeypatch.setattr(router, "_guarded_sample", lambda _, executor, *args, **kwargs: executor(*args, **kwargs))
+
+    def spoil(result, number, keywords):
+        if number % 4 == 3 and keywords["precision"] == "fast":
+            result[0, 0, 16] = 1e12  # a row that is not sampled
+
+    assert distance(guarded(flux, spoil, {"steps": 1}, model=model)[0], stock(flux, steps=1)) < 0.02
+
+
+def test_a_layer_that_runs_twice_in_a_call_is_judged_on_both(guarded, flux):
+    def by_halves(executor, x, *args, **kwargs):
+        return torch.cat([executor(half, *args, **kwargs) for half in x.chunk(2, -1)], -1)
+
+    model = flux.model.clone()
+    model.add_wrapper_with_key("diffusion_model", "test", by_halves)
+    summary = guarded(flux, lambda result, number, _: number == 3 and result.mul_(50), model=model)[1]
+    assert moves(summary) == [(3, "accurate", 1)]
+
+
+@pytest.mark.parametrize(("guess", "early"), [(4, [2, 10]), (9, [4, 10])])
+def test_readings_leave_before_the_last_two_blocks(comfy, flux, monkeypatch, mending, guess, early):
+    probes, calls, sent_after = comfy.module("nodes.routing.probe").Probes, spy(comfy, monkeypatch), []
+    send = probes.send
+    monkeypatch.setattr(probes, "send", lambda *args: sent_after.append(len(calls)) or send(*args))
+    if guess != 4:
+        monkeypatch.setattr(comfy.module("nodes.routing.router"), "top_level_blocks", lambda network: guess)
+    sample(comfy, flux)
+    assert sent_after == (early if mending else [4, 12])
+
+
+@pytest.mark.parametrize("norm", ["double_blocks.0.img_norm2", "final_layer.norm_final"])
+def test_a_model_that_gives_nan_by_itself_is_not_sampled_in_full_twice(guarded, flux, mending, norm):
+    model, sigmas = watched(flux)
+    model.add_object_patch(f"diffusion_model.{norm}", torch.nn.Threshold(1e9, math.nan))
+    summary = guarded(flux, model=model)[1]
+    second_pass = mending and "final" in norm  # no probe comes after it
+    assert summary["notes"][second_pass:] == ["The model's output is not finite with stock attention either."]
+    assert (len(sigmas), summary["repeats"], summary["demoted"]) == (4 + second_pass, 1 + second_pass, [])
 
 
 def test_a_trip_is_forgotten_by_the_next_run(comfy, flux, monkeypatch):
@@ -155,17 +233,17 @@ def test_a_redone_step_still_gets_its_controlnet(comfy, sd15):
     assert torch.equal(sample(comfy, sd15, {"steps": 1}, model=model, max_error=1e-6)[0], expected)
 
 
-def test_easycache_does_not_replay_a_rejected_step(comfy, wan, monkeypatch):
+def test_easycache_does_not_replay_a_rejected_step(comfy, flux, monkeypatch):
     from comfy_extras.nodes_easycache import EasyCacheNode
 
     def spoil(result, number, keywords):
         if number >= 8 and keywords["precision"] == "fast":
             result.mul_(50)
 
-    cached = EasyCacheNode.execute(wan.model, 1e-6, 0.0, 1.0, False)[0]
+    cached = EasyCacheNode.execute(flux.model, 1e-6, 0.0, 1.0, False)[0]
     spy(comfy, monkeypatch, spoil)
-    latent, summary = sample(comfy, wan, model=cached)
-    assert routes(summary)[REDONE] == 4 and distance(latent, stock(wan)) < 0.02
+    latent, summary = sample(comfy, flux, model=cached)
+    assert routes(summary)[REDONE] == 4 and distance(latent, stock(flux)) < 0.02
 
 
 def test_probes_are_kept_out_of_the_hosts_allocation_replay(comfy, flux, monkeypatch):

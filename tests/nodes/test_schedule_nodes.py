@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from host import models
+from host import models
 from host.patches import distance, patch, routes, sample, spy, stock
 
 
@@ -61,7 +62,8 @@ def test_a_schedule_acts_only_when_switched_on(comfy, wan):
     assert torch.equal(latent, plain) and "timestep_scales is off" in summary["notes"][0]
 
 
-def test_the_guard_probes_a_harsh_scale_at_its_first_step(comfy, wan):
+def test_the_guard_probes_a_harsh_scale_at_its_first_step(comfy):
+    wan = models.tiny("wan", dtype=torch.float32)  # bf16's own rounding would hide much of the gain
     harsh = scheduled(comfy, "1, 0.05, 1, 1")
     latent, summary = sample(comfy, wan, **harsh)
     assert {move["step"] for move in summary["demoted"]} == {2}

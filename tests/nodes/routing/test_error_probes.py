@@ -68,32 +68,32 @@ def test_readings_sent_early_look_at_the_output_only_after_meeting_nan(device):
     assert finite(good) and not finite(bad)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("factor", "mended"), [(1.05, False), (4, True), (math.inf, True), (math.nan, True)])
-def test_a_result_is_mended_only_if_it_is_over_the_threshold(device, factor, mended):
-    call, result = small_call(device)
-    result[0, 1, 0] *= factor
-    expected = unquantized.unquantized(call) if mended else result.clone()
-    error, _ = probe.probe_and_mend(call, result, max_error=0.1).read()
-    assert torch.equal(result, expected) and (error <= 0.1) != mended
-
-
 @pytest.mark.gpu
-def test_a_result_is_mended_under_autocast():
-    call, result = small_call("cuda")
-    spoiled = 2 * result
+@pytest.mark.parametrize(("factor", "mended"), [(1.05, False), (1.2, True), (math.inf, True), (math.nan, True)])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("batch", "keys", "dim"), [(1, 300, 128), (3, 77, 40), (2, 2100, 160)])
+def test_a_result_is_mended_only_if_it_is_over_the_threshold(factor, mended, dtype, batch, keys, dim):
+    torch.manual_seed(0)
+    q = torch.randn(batch, 3, 300, dim, device="cuda", dtype=dtype)
+    k, v = torch.randn(batch, keys, 2, 3, dim, device="cuda", dtype=dtype).transpose(1, 3).unbind(2)
+    call, exact = Call(q, k, v, None, 0.1), kernel.exact_attention(q, k, v, scale=0.1)
+    result = exact.to(dtype)
+    result[-1, 1, : None if math.isfinite(factor) else 1] *= factor  # the first row is not sampled
+    before = result.clone()
     with torch.autocast("cuda", torch.float16):
-        probe.probe_and_mend(call, spoiled, max_error=0.1)
-    assert probe.worst_head(spoiled, result)[0] < 0.01
+        assert probe.can_mend(call)
+        error, _ = probe.probe_and_mend(call, result, turn=0, max_error=0.1).read()
+    assert (error <= 0.1) == torch.equal(result, before) == (not mended)
+    assert probe.worst_head(result, exact)[0] < (0.01 if mended else 0.06)
 
 
 @pytest.mark.gpu
-def test_only_short_calls_without_a_mask_are_quick():
+def test_large_masked_and_grouped_calls_are_not_mended():
     call, _ = small_call("cuda")
-    long = call.q[:, :, :1].expand(-1, -1, 100_000, -1)
-    assert unquantized.is_quick(call) == unquantized._has_flash(call)
-    assert not unquantized.is_quick(Call(long, long, long, None, None))
-    assert not unquantized.is_quick(call._replace(mask=torch.ones(1, 1, 1, 300, dtype=torch.bool, device="cuda")))
+    assert probe.can_mend(call)
+    assert not probe.can_mend(call._replace(q=call.q[:, :, :1].expand(-1, -1, 1_000_000, -1)))
+    assert not probe.can_mend(call._replace(mask=torch.ones(1, 1, 1, 300, dtype=torch.bool, device="cuda")))
+    assert not probe.can_mend(call._replace(k=call.k[:, :1], v=call.v[:, :1]))
 
 
 @pytest.mark.gpu
