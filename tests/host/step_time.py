@@ -5,6 +5,7 @@ Run `python tests/host/step_time.py` on a GPU. `--tiny` tries the script itself 
 
 import argparse
 import contextlib
+import gc
 import itertools
 import statistics
 import sys
@@ -118,6 +119,7 @@ def guard_cost(host, work, engine, rounds):
         probing.around(probe)(*args)
 
     for _ in range(rounds):
+        gc.collect()  # as ComfyUI does between prompts; a full collection within a round takes 0.3 s
         attention, probing, settling = Stopwatch(), Stopwatch(), Stopwatch()
         with (
             between_steps(work) as watch,

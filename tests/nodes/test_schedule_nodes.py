@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 import torch
 from host import models
-from host import models
 from host.patches import distance, patch, routes, sample, spy, stock
 
 
