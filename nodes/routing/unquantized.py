@@ -1,6 +1,5 @@
 """The attention that the guard compares with and falls back on, through the backend of torch that suits each."""
 
-import math
 from collections.abc import Iterator
 
 import torch
@@ -24,8 +23,8 @@ def unquantized(call: Call) -> Tensor:
         # Of SDPA's backends only this one spreads a few rows over the whole card, by splitting the keys.
         # Choosing it through sdpa_kernel would change the setting for the other GPUs' threads too.
         return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, scale=scale)[0]
-    if length := _part_length(call):
-        items = [_by_parts(*item, scale, length) for item in zip(q, k, v, strict=True)]
+    if parts := _part_count(call):
+        items = [_by_parts(*item, scale, parts) for item in zip(q, k, v, strict=True)]
         return torch.cat(items) if len(items) > 1 else items[0]
     return scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=k.shape[1] != q.shape[1])
 
@@ -53,28 +52,33 @@ def _params(call: Call) -> SDPAParams:
     return SDPAParams(q, k, v, mask, 0.0, False, k.shape[1] != q.shape[1])
 
 
-def _part_length(call: Call) -> int | None:
-    """Keys per part that fill the card where torch has no flash backend, as on Windows. None if splitting is no use."""
+def _part_count(call: Call) -> int | None:
+    """Parts of the keys that fill the card where torch has no flash backend, as on Windows. None if that is no use."""
     (batch, heads, _, _), keys = call.q.shape, call.k.shape[2]
     multiprocessors = torch.cuda.get_device_properties(call.q.device).multi_processor_count
     if keys < MIN_KEYS_TO_SPLIT or 2 * batch * heads > multiprocessors or not is_plain(call):
         return None
-    return KEY_TILE * math.ceil(keys / KEY_TILE / (2 * multiprocessors // heads))
+    most = min(2 * multiprocessors // heads, keys // KEY_TILE)
+    # Keys that are left over take three more launches.
+    return next((parts for parts in range(most, most // 2, -1) if keys % parts == 0), most)
 
 
-def _by_parts(q: Tensor, k: Tensor, v: Tensor, scale: float | None, length: int) -> Tensor:
+def _by_parts(q: Tensor, k: Tensor, v: Tensor, scale: float | None, parts: int) -> Tensor:
     """Attention on [heads, tokens, dim], with parts of the keys as the batch, joined by their softmax sums."""
+    heads, rows, dim = q.shape
 
-    def attend(start: int, parts: int, size: int) -> tuple[Tensor, Tensor]:
-        keys, values = (t.narrow(1, start, parts * size).unflatten(1, (parts, size)).transpose(0, 1) for t in (k, v))
+    def attend(start: int, count: int, size: int) -> tuple[Tensor, Tensor]:
+        """Results as [parts, rows, heads, dim], which is their order in memory, and sums as [rows, heads, parts]."""
+        keys, values = (t.narrow(1, start, count * size).unflatten(1, (count, size)).transpose(0, 1) for t in (k, v))
         result, log_sums, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(
-            q.expand(parts, -1, -1, -1), keys, values, None, True, scale=scale
+            q.expand(count, -1, -1, -1), keys, values, None, True, scale=scale
         )
-        return result, log_sums[..., : q.shape[1], None]
+        return result.transpose(1, 2), log_sums[..., :rows].transpose(0, 2)
 
-    whole, rest = divmod(k.shape[1], length)
-    results, log_sums = attend(0, whole, length)
+    length, rest = divmod(k.shape[1], parts)
+    results, log_sums = attend(0, parts, length)
     if rest:
-        last_result, last_log_sums = attend(whole * length, 1, rest)
-        results, log_sums = torch.cat([results, last_result]), torch.cat([log_sums, last_log_sums])
-    return (results * log_sums.softmax(0)).sum(0, keepdim=True)
+        last_result, last_log_sums = attend(parts * length, 1, rest)
+        results, log_sums = torch.cat([results, last_result]), torch.cat([log_sums, last_log_sums], 2)
+    weights = log_sums.softmax(2).to(q.dtype).reshape(rows * heads, 1, -1)
+    return torch.bmm(weights, results.flatten(1, 2).transpose(0, 1)).view(1, rows, heads, dim).transpose(1, 2)

@@ -97,21 +97,22 @@ def test_large_masked_and_grouped_calls_are_not_mended():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("token_major", [False, True])
 @pytest.mark.parametrize(
     ("batch", "heads", "rows", "keys", "dim"),
-    [(1, 24, 32, 4608, 128), (2, 5, 32, 4099, 64), (1, 12, 7, 32760, 128), (2, 4, 32, 2049, 40), (1, 1, 1, 2048, 256)],
+    [(1, 24, 32, 4352, 128), (2, 5, 32, 4099, 64), (1, 12, 7, 32760, 128), (2, 4, 32, 2049, 40), (1, 1, 1, 2048, 256)],
 )
-def test_without_flash_the_keys_are_split(monkeypatch, token_major, batch, heads, rows, keys, dim):
+def test_without_flash_the_keys_are_split(monkeypatch, dtype, token_major, batch, heads, rows, keys, dim):
     monkeypatch.setattr(unquantized, "can_use_flash_attention", lambda _: False)
     torch.manual_seed(0)
-    q, k, v = (torch.randn(batch, tokens, heads, dim).cuda().half().transpose(1, 2) for tokens in (rows, keys, keys))
+    q, k, v = (torch.randn(batch, n, heads, dim).to("cuda", dtype).transpose(1, 2) for n in (rows, keys, keys))
     k[:, :, -100:] *= 2  # parts of unequal weight
+    k[:, :, -1] = q[:, :, 0] / 2  # a key that is left over counts too
     call = Call(*(t if token_major else t.contiguous() for t in (q, k, v)), None, 0.2)
-    assert (
-        unquantized._part_length(call) or 2 * batch * heads > torch.cuda.get_device_properties().multi_processor_count
-    )
-    assert probe.worst_head(unquantized.unquantized(call), kernel.exact_attention(q, k, v, scale=0.2))[0] < 0.002
+    assert unquantized._part_count(call) or 2 * batch * heads > torch.cuda.get_device_properties().multi_processor_count
+    error = probe.worst_head(unquantized.unquantized(call), kernel.exact_attention(q, k, v, scale=0.2))[0]
+    assert error < torch.finfo(dtype).eps
 
 
 def test_a_head_of_zeros_has_no_error():
