@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .blocks import BlockCursor
-from .call import Call, is_dense, make_call
+from .call import Call, make_call
 from .engine import SIZE_REFUSALS, Engine, Plan
 from .tally import Outcome, Shape
 
@@ -78,7 +78,7 @@ class Evaluation:
             # It may change what attention means, and ignoring it would give a wrong image without a word.
             reason = f"unknown argument {min(keywords.keys() - KEYWORDS)}"
         elif reason := plan.refusals[self._precision]:
-            if reason in SIZE_REFUSALS and not is_dense(mask):  # a dense mask may be what made it slower
+            if reason in SIZE_REFUSALS and mask is None:  # a mask may be what made it slower
                 self._too_small[sizes] = (reason, shape)
         elif (reason := self.choose(plan, shape)) is None:
             result = self.run(plan, make_call(q, k, v, mask, keywords.get("scale"), shape[4], skip_reshape))

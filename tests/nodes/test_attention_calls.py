@@ -166,6 +166,13 @@ def test_a_call_that_was_too_small_does_not_hold_back_its_neighbours(comfy, card
     assert run.routes == {"fast": 2, "stock attention is faster at this size": 4}
 
 
+def test_a_masked_call_that_was_too_small_does_not_hold_back_an_unmasked_one(comfy, card):
+    run, plain = Run(comfy, stock_is_flash=True, engine="auto"), (*flat(keys=16, **HALF), H)
+    masked = (*plain, torch.ones(1, 16, dtype=torch.bool))
+    run.model(lambda attention, _: [attention(*call) for call in (masked, plain)])
+    assert run.routes == {"fast": 1, "stock attention is faster at this size": 1}
+
+
 @pytest.mark.parametrize(("stock_is_flash", "masked", "runs"), [(True, False, 1), (True, True, 0), (False, False, 0)])
 def test_the_rule_is_that_for_the_backend_which_stock_would_use(comfy, card, stock_is_flash, masked, runs):
     run = Run(comfy, stock_is_flash=stock_is_flash, engine="auto")
