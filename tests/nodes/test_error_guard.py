@@ -52,6 +52,9 @@ def test_a_threshold_that_nothing_meets_gives_the_stock_image(guarded, mending, 
     latent, summary = guarded(work, sampling=sampling, max_error=1e-6)
     if mending and name == "wan":  # its only two blocks both mend
         assert distance(latent, stock(work, **sampling)) < (1e-5 if work.model.load_device.type == "cpu" else 0.02)
+        # In bf16 the model's own rounding hides an INT8 result, so this shows that none of one is left.
+        spoiled = guarded(work, lambda result, *_: result.mul_(1.05), sampling, max_error=1e-6)[0]
+        assert torch.equal(latent, spoiled)
         assert routes(summary).keys() == {"over max_error"} and summary["repeats"] == 0
     else:
         assert torch.equal(latent, stock(work, **sampling))
@@ -189,8 +192,12 @@ def test_readings_leave_before_the_last_two_blocks(comfy, flux, monkeypatch, men
     monkeypatch.setattr(probes, "send", lambda *args: sent_after.append(len(calls)) or send(*args))
     if guess != 4:
         monkeypatch.setattr(comfy.module("nodes.routing.router"), "top_level_blocks", lambda network: guess)
-    sample(comfy, flux)
-    assert sent_after == (early if mending else [4, 12])
+    model = patch(comfy, flux.model)
+    for _ in range(2):  # mending and redoing differ in the last bits, so an earlier run must not decide between them
+        stock(flux, model=model)
+        assert sent_after == (early if mending else [4, 12])
+        calls.clear()
+        sent_after.clear()
 
 
 @pytest.mark.parametrize("norm", ["double_blocks.0.img_norm2", "final_layer.norm_final"])
