@@ -94,6 +94,18 @@ def compare(host, work, rows, steps, rounds):
         print(f"  {name:16} {median:9.3f} ms {medians['stock'] / median:6.3f}x  {notes.get(name, '')}")
 
 
+def timer_cost(host, work, pairs):
+    """Pairs of short runs in alternating order, since the card's clock drifts by more than the timer costs."""
+    timed, shares = host.run("Int8StepTimer", model=work.model)[0], []
+    work.sample(timed, steps=2)
+    for pair in range(pairs):
+        order = (timed, work.model) if pair % 2 else (work.model, timed)
+        step = {model: statistics.median(step_times(work, model, 4)) for model in order}
+        shares.append(step[timed] / step[work.model] - 1)
+    error = statistics.stdev(shares) / pairs**0.5
+    print(f"  timer, {pairs} pairs of runs: {statistics.mean(shares):+.2%} of a step, standard error {error:.2%}")
+
+
 @contextlib.contextmanager
 def between_steps(work):
     """Times each gap from the end of a model call to the second block of the next: the first can wait for the host."""
@@ -164,8 +176,7 @@ def main(host, tiny=False, names=("flux", "wan")):
         deepen(work, 5 if tiny else DEPTHS[name])
         print(f"{name}, at full depth")
         if name == "flux":
-            timed = host.run("Int8StepTimer", model=work.model)[0]
-            compare(host, work, {"stock": work.model, "stock + timer": timed}, *((2, 1) if tiny else (4, 4)))
+            timer_cost(host, work, 2 if tiny else 24)
         guard_cost(host, work, engine, 1 if tiny else {"flux": 10, "wan": 2}[name])
 
 

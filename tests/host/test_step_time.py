@@ -6,9 +6,10 @@ from host import call_time, step_time
 def test_the_script_reports_every_row(comfy, capsys):
     step_time.main(comfy, tiny=True)
     printed = capsys.readouterr().out
-    for row, count in (("stock", 3), ("fast", 2), ("accurate", 2), (r"stock \+ timer", 1)):
+    for row in ("stock", "fast", "accurate"):
         times = re.findall(rf"^  {row} +([\d.]+) ms", printed, re.MULTILINE)
-        assert len(times) == count and all(float(time) > 0 for time in times), row
+        assert len(times) == 2 and all(float(time) > 0 for time in times), row
+    assert re.search(r"timer, 2 pairs of runs: [+-][\d.]+% of a step", printed)
     assert re.findall(r"(\d+) probes: .* in (\d+) INT8 calls", printed) == [("10", "100"), ("20", "200")]
     assert re.findall(r"(\d+) waits", printed) == ["2", "2"]
 
