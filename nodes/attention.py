@@ -12,10 +12,10 @@ from .host import CATEGORY, send
 from .patching import ScheduleLink, engine_input, min_tokens_input, pause_allocations, stock_is_flash, with_wrapper
 from .routing.blocks import BlockList, listed_blocks
 from .routing.noise import NoiseRange
-from .routing.profile import ModelId, Profile
 from .routing.router import Router, Settings
-from .routing.schedule import Schedule
 from .routing.summary import summarize
+from .schedules.profile import ModelId, Profile
+from .schedules.schedule import Schedule
 
 DEFAULT_MAX_ERROR = 0.1
 

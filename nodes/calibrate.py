@@ -9,10 +9,10 @@ from nodes import common_ksampler  # ComfyUI's nodes.py
 
 from .host import CATEGORY, send
 from .patching import ScheduleLink, engine_input, min_tokens_input, pause_allocations, stock_is_flash, with_wrapper
-from .routing.calibration import Calibrator
 from .routing.engine import Engine
-from .routing.heat_map import heat_map_data, heat_map_image
-from .routing.profile import ModelId
+from .schedules.calibration import Calibrator
+from .schedules.heat_map import heat_map_data, heat_map_image
+from .schedules.profile import ModelId
 
 MAX_STEPS = 200  # keeps a profile well inside its size limit
 

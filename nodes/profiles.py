@@ -7,9 +7,9 @@ from comfy_api.latest import io
 
 from .host import CATEGORY
 from .patching import ScheduleLink, with_lasting_panel
-from .routing import store
-from .routing.profile import Profile
-from .routing.schedule import Schedule, describe
+from .schedules import store
+from .schedules.profile import Profile
+from .schedules.schedule import Schedule, describe
 
 
 def _roots() -> dict[str, Path]:

@@ -4,7 +4,7 @@ from comfy_api.latest import io
 
 from .host import CATEGORY
 from .patching import ScheduleLink, with_lasting_panel
-from .routing.schedule import describe, parse_schedule
+from .schedules.schedule import describe, parse_schedule
 
 
 class Int8Schedule(io.ComfyNode):

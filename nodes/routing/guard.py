@@ -6,8 +6,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ..schedules.profile import LADDER
 from .probe import Reading, Transfer
-from .profile import LADDER
 from .tally import Outcome
 
 # A probe reads K and V once, so its share of a call falls with the number of queries. Probing once for this many

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from ..schedules.profile import LADDER, STOCK, Level
 from .call import Call
 from .engine import Plan
 from .evaluation import Evaluation
 from .guard import Guard, Layer, Mended, Probed
 from .probe import Probes, can_mend, probe_and_mend
-from .profile import LADDER, STOCK, Level
 from .tally import Shape
 
 if TYPE_CHECKING:

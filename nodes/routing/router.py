@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..schedules.profile import Level, Profile
+from ..schedules.schedule import Schedule
 from .blocks import BlockList, top_level_blocks
 from .engine import Engine
 from .guard import Guard
 from .hook import KEY, Hook, remember_step_cache
 from .noise import NoiseRange
 from .probe import Transfer
-from .profile import Level, Profile
 from .route import OVER_MAX_ERROR, RoutedEvaluation
-from .schedule import Schedule
 
 
 @dataclass(frozen=True)

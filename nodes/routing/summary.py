@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from .profile import LADDER
+from ..schedules.profile import LADDER
 from .router import Router
 
 NO_CALLS = (

@@ -6,9 +6,9 @@ import torch
 
 from int8_attention import kernel
 from int8_attention.nodes.routing import probe, unquantized
-from int8_attention.nodes.routing.calibration import SCALES, decide
 from int8_attention.nodes.routing.call import Call
 from int8_attention.nodes.routing.guard import Guard
+from int8_attention.nodes.schedules.calibration import SCALES, decide
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

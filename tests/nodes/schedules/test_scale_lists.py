@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from int8_attention.nodes.routing.schedule import parse_schedule
+from int8_attention.nodes.schedules.schedule import parse_schedule
 
 
 @pytest.mark.parametrize(

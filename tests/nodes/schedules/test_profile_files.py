@@ -3,9 +3,9 @@ import os
 
 import pytest
 
-from int8_attention.nodes.routing import store
-from int8_attention.nodes.routing.profile import MAX_BYTES, Level, ModelId, Profile
-from int8_attention.nodes.routing.schedule import parse_schedule
+from int8_attention.nodes.schedules import store
+from int8_attention.nodes.schedules.profile import MAX_BYTES, Level, ModelId, Profile
+from int8_attention.nodes.schedules.schedule import parse_schedule
 
 VERSION_1 = """{"format": "int8-attention-profile", "version": 1,
  "model": {"family": "Flux", "blocks": 2, "width": 256}, "error_budget": 0.03,

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from ...kernel import PRECISIONS
-from .blocks import listed_blocks
+from ..routing.blocks import listed_blocks
 from .scales import LARGEST, SMALLEST
 
 FORMAT = "int8-attention-profile"

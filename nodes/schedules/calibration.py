@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from ... import kernel
-from .call import Call
-from .engine import Engine, Plan
-from .evaluation import Evaluation
-from .hook import Hook
-from .probe import sample_rows, worst_head
+from ..routing.call import Call
+from ..routing.engine import Engine, Plan
+from ..routing.evaluation import Evaluation
+from ..routing.hook import Hook
+from ..routing.probe import sample_rows, worst_head
 from .profile import STOCK, Level, ModelId, Profile
 
 SCALES = (1.0, 0.95, 0.9, 0.8, 0.7, 0.5)

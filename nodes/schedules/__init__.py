@@ -1,0 +1,1 @@
+"""Per-timestep scales: typed lists, calibrated profiles and their files. Nothing here imports ComfyUI."""
