@@ -1,0 +1,25 @@
+"""Who runs each attention call, and why: one policy for ComfyUI and diffusers. Needs only torch."""
+
+from .blocks import find_blocks
+from .call import Call, Shape
+from .engine import ENGINES
+from .route import EXACT_BACKEND, LADDER, STOCK, Declined, Route, Site
+from .rules import DEFAULT_MAX_ERROR, Policy, Settings
+from .tally import Tally
+
+__all__ = [
+    "DEFAULT_MAX_ERROR",
+    "ENGINES",
+    "EXACT_BACKEND",
+    "LADDER",
+    "STOCK",
+    "Call",
+    "Declined",
+    "Policy",
+    "Route",
+    "Settings",
+    "Shape",
+    "Site",
+    "Tally",
+    "find_blocks",
+]

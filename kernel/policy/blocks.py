@@ -1,0 +1,47 @@
+"""Finds a network's attention blocks from its structure, so that their numbers are known before it runs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from torch import nn
+
+LISTS = (nn.ModuleList, nn.ModuleDict)
+BLOCK_LIST = re.compile(r"(blocks|layers|refiner)(\.\d+)*$")
+ATTENTION = re.compile(r"att(entio)?n", re.IGNORECASE)
+# These prepare the conditioning before sampling, or run only for some inputs, or beside a main block whose number
+# they share.
+UNNUMBERED = re.compile(r"^token_refiner|encoder|tokenizer|connector|adapter|vace_|siglip_|ref_image_|^visual\.")
+# Models declare their lists in another order than they run them. The first pattern that fits gives a list's turn.
+TURNS = {r"context_|txt|text_": 0, r"refiner": 1, r"^up_blocks": 3, r"": 2}
+
+
+def find_blocks(network: nn.Module) -> list[str]:
+    """The module names of the blocks, in the order that they run. A block's number is its place in this list."""
+    return sorted(_blocks(network, ""), key=lambda name: next(TURNS[turn] for turn in TURNS if re.search(turn, name)))
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    return getattr(module, "_orig_mod", module)
+
+
+def _blocks(module: nn.Module, name: str) -> Iterator[str]:
+    holds_blocks = isinstance(module, LISTS) and BLOCK_LIST.search(name)
+    for key, child in uncompiled(module).named_children():
+        path = f"{name}.{key}" if name else key
+        if UNNUMBERED.search(path):
+            continue
+        if not holds_blocks or _is_stage(child):
+            yield from _blocks(child, path)
+        elif any(map(_attends, child.modules())):
+            yield path
+
+
+def _is_stage(module: nn.Module) -> bool:
+    """A UNet lists its stages as blocks, and they hold the real ones."""
+    return isinstance(module, (nn.Sequential, *LISTS)) or hasattr(module, "resnets")
+
+
+def _attends(module: nn.Module) -> bool:
+    return bool(ATTENTION.search(type(module).__name__)) or not vars(module).keys().isdisjoint(("heads", "num_heads"))

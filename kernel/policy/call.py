@@ -1,0 +1,31 @@
+"""One attention call, in the kernel's layout."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+Shape = tuple[int, int, int, int, int]  # batch, heads, queries, keys, head dim
+
+
+class Call(NamedTuple):
+    """Views of shape [batch, heads, tokens, dim], and a mask that broadcasts over the scores."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None = None
+    scale: float | None = None
+    causal: bool = False
+    dropout: float = 0.0
+    wants_exact: bool = False  # the model marks the call as unfit for 8 bits
+
+    @property
+    def shape(self) -> Shape | None:
+        q, k = self.q.shape, self.k.shape
+        return (q[0], q[1], q[2], k[2], q[3]) if len(q) == len(k) == 4 else None
+
+    @property
+    def has_dense_mask(self) -> bool:
+        return self.mask is not None and self.mask.ndim > 1 and self.mask.shape[-2] > 1

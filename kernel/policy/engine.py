@@ -1,0 +1,80 @@
+"""Which calls the kernel, or its reference, can run and gains on."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..cards import kernel_name
+from ..config import MAX_HEAD_DIM, PRECISIONS
+from ..dispatch import attention
+from ..errors import KernelUnavailable
+from ..reference import reference_attention
+from ..speed_rule import is_faster
+from .call import Call
+from .route import Route
+
+ENGINES = ("auto", "reference")
+TYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+class Fit(NamedTuple):
+    """What holds for every call with the same sizes, types and device."""
+
+    kernel: str | None  # None where it cannot run at all
+    refusals: dict[str, str | None]  # by a route's name, why such calls cannot take it
+
+
+class Engine:
+    def __init__(self, name: str, min_tokens: int, stock_is_flash: bool) -> None:
+        self._reference = name == "reference"
+        self._min_tokens = min_tokens
+        self._stock_is_flash = stock_is_flash
+        self._fits: dict[tuple[object, ...], Fit] = {}
+
+    def fit(self, call: Call) -> Fit:
+        q, k, v, mask = call[:4]
+        masking = None if mask is None else (mask.shape, mask.dtype)
+        key = (q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype, q.device, masking, call.causal)
+        return self._fits.get(key) or self._fits.setdefault(key, self._examine(call))
+
+    def run(self, route: Route, call: Call) -> tuple[Tensor, Tensor | None]:
+        """The result, and for a sparse route each head's density. Raises AttentionError as the kernel does."""
+        q, k, v, mask, scale, causal = call[:6]
+        dense = reference_attention if self._reference else attention
+        k_range = None if route.k_range == 1 else route.k_range
+        return dense(q, k, v, mask, scale=scale, causal=causal, precision=route.precision, k_range=k_range), None
+
+    def _examine(self, call: Call) -> Fit:
+        head_dim = call.q.shape[-1] if 0 < call.q.shape[-1] <= MAX_HEAD_DIM else MAX_HEAD_DIM
+        try:
+            name = "reference" if self._reference else kernel_name(call.q.device, head_dim=head_dim)
+        except KernelUnavailable as error:
+            return Fit(None, dict.fromkeys(PRECISIONS, str(error)))
+        refusals = {precision: self._refusal(call, precision) for precision in PRECISIONS}
+        return Fit(name, refusals | {f"sparse {precision}": self._sparse_refusal(call) for precision in PRECISIONS})
+
+    def _refusal(self, call: Call, precision: str) -> str | None:
+        q, shape = call.q, call.shape
+        if shape is None:
+            return "unknown tensor layout"
+        if not q.dtype == call.k.dtype == call.v.dtype:
+            return "mixed data types"
+        if q.dtype not in TYPES:
+            return f"the model runs in {str(q.dtype).removeprefix('torch.')}"
+        _, _, queries, keys, head_dim = shape
+        if head_dim > MAX_HEAD_DIM:
+            return f"head dim over {MAX_HEAD_DIM}"
+        if 0 in shape:
+            return "empty call"
+        if self._min_tokens:
+            return "shorter than min_tokens" if min(queries, keys) < self._min_tokens else None
+        against_flash = self._stock_is_flash and call.mask is None and q.dtype != torch.float32  # it takes neither
+        if self._reference or is_faster(q.device, *shape, precision, call.has_dense_mask, against_flash):
+            return None
+        return "stock attention is faster at this size"
+
+    def _sparse_refusal(self, call: Call) -> str | None:
+        return "dense attention is faster"

@@ -1,0 +1,181 @@
+import json
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.nn import functional
+
+from int8_attention import kernel
+from int8_attention.kernel.policy import Call, Declined, Policy, Route, Settings, Site, Tally, engine
+from int8_attention.kernel.policy.takeover import SdpaTakeover
+
+SLOWER = "stock attention is faster at this size"
+KEY_MASK = torch.ones(1, 40, dtype=torch.bool)
+
+
+def make_call(keys=40, dim=32, dtype=torch.bfloat16, device="cpu", **more):
+    generator = torch.Generator().manual_seed(0)
+    tensors = (torch.randn(1, 2, tokens, dim, generator=generator).to(device, dtype) for tokens in (24, keys, keys))
+    return Call(*tensors, **more)
+
+
+def policy(steps=4, **settings):
+    return Policy(Settings(**settings), steps)
+
+
+def error_of(result, call):
+    exact = kernel.exact_attention(*call[:4])
+    return float((result - exact).norm() / exact.norm())
+
+
+@pytest.fixture(autouse=True)
+def card(monkeypatch):
+    """A pretended card, where the kernel wins on more than 32 keys. `spoil(result, keywords)` damages its results."""
+
+    class Card:
+        def __init__(self):
+            self.runs, self.spoil = [], lambda result, keywords: None
+
+        def attention(self, *args, **keywords):
+            self.runs.append(keywords)
+            result = kernel.reference_attention(*args, **keywords)
+            self.spoil(result, keywords)
+            return result
+
+    def is_faster(device, batch, heads, queries, keys, head_dim, precision, dense_mask, against_flash):
+        return keys > (8 if against_flash else 32 if precision == "fast" else 36) and not dense_mask
+
+    def kernel_name(device, head_dim):
+        if device.type == "meta":
+            raise kernel.KernelUnavailable("compute capability 6.1 is too old")
+        return "sm_89 mma.sync"
+
+    pretended = Card()
+    monkeypatch.setattr(engine, "attention", pretended.attention)
+    monkeypatch.setattr(engine, "is_faster", is_faster)
+    monkeypatch.setattr(engine, "kernel_name", kernel_name)
+    return pretended
+
+
+@pytest.mark.parametrize(
+    ("settings", "site", "call", "expected"),
+    [
+        ({}, {}, {}, Route("fast")),
+        ({"precision": "accurate"}, {"k_range": 0.9}, {}, Route("accurate", 0.9)),
+        ({}, {"least": "accurate"}, {}, Route("accurate")),
+        ({}, {"warming_up": True}, {}, Route("fast")),
+        ({}, {"least": "accurate"}, {"keys": 34}, Declined(SLOWER, exact=True)),
+        ({}, {"least": "stock"}, {"keys": 8}, Declined("over the profile's error budget", exact=True)),
+        ({"exact_blocks": {3}}, {"block": 3}, {"keys": 8}, Declined("listed in exact_blocks", exact=True)),
+        ({"exact_blocks": {3}}, {"block": 3}, {"device": "meta"}, Declined("compute capability 6.1 is too old")),
+        ({}, {"in_window": False}, {}, Declined("outside start_percent to end_percent")),
+        ({}, {}, {"keys": 32}, Declined(SLOWER)),
+        ({}, {}, {"mask": torch.ones(24, 40, dtype=torch.bool)}, Declined(SLOWER)),
+        ({"min_tokens": 1}, {}, {"keys": 8}, Route("fast")),
+        ({"min_tokens": 25}, {}, {}, Declined("shorter than min_tokens")),
+        ({"stock_is_flash": True}, {}, {"keys": 16}, Route("fast")),
+        ({"stock_is_flash": True}, {}, {"keys": 16, "mask": KEY_MASK[:, :16]}, Declined(SLOWER)),
+        ({}, {}, {"dim": 384}, Declined("head dim over 256")),
+        ({}, {}, {"keys": 0}, Declined("empty call")),
+        ({}, {}, {"dropout": 0.1}, Declined("needs gradients or dropout")),
+        ({}, {}, {"dtype": torch.float64}, Declined("the model runs in float64")),
+        ({}, {}, {"dtype": torch.float32}, Route("fast")),
+        ({"max_error": 0}, {}, {"dtype": torch.float32}, Declined("float32 needs the guard, and max_error is 0")),
+        ({}, {}, {"wants_exact": True}, Declined("the model asks for exact attention")),
+        ({}, {}, {"wants_exact": True, "mask": KEY_MASK}, Route("fast")),
+        ({"max_error": 0}, {}, {"wants_exact": True, "mask": KEY_MASK}, Declined("the model asks for exact attention")),
+        ({"include_exact_calls": True}, {}, {"wants_exact": True}, Route("fast")),
+    ],
+)
+def test_a_call_and_its_site_give_a_route_or_a_reason(card, settings, site, call, expected):
+    assert policy(**settings).choose(Site(**site), make_call(**call)) == expected and not card.runs
+
+
+@pytest.mark.parametrize(
+    ("steps", "probed"), [(1, [0]), (4, [0, 2]), (5, [0, 3]), (20, [0, 10]), (40, [0, 10, 20, 30])]
+)
+def test_every_call_of_a_due_step_is_measured(steps, probed):
+    run, call, seen = policy(steps), make_call(), []
+    for step in range(steps):
+        for _ in range(2):
+            run.attend(Site(0, step), call)
+            seen += [step] * (run.tally.findings()["probes"] - len(seen))
+    assert seen == sorted(2 * probed)
+
+
+def test_a_scale_is_measured_unless_it_lies_between_two_that_passed():
+    run, probes = policy(20), []
+    for step, k_range in enumerate((1.0, 0.8, 0.9, 0.7)):
+        run.attend(Site(0, step, k_range=k_range), make_call())
+        probes.append(run.tally.findings()["probes"])
+    assert probes == [1, 2, 2, 3]
+
+
+@pytest.mark.parametrize("factor", [1.2, math.nan, math.inf])
+def test_a_rejected_result_is_computed_again_and_only_its_layer_moves(card, factor):
+    run, call = policy(), make_call()
+    card.spoil = lambda result, keywords: keywords["precision"] == "fast" and result[:, 1].mul_(factor)
+    assert error_of(run.attend(Site(5), call), call) < 0.02
+    assert [run.choose(Site(block, 1), call).precision for block in (4, 5)] == ["fast", "accurate"]
+    assert run.choose(Site(5, 1), make_call(keys=48)).precision == "fast"
+    (move,) = json.loads(json.dumps(run.tally.findings(), allow_nan=False))["demoted"]
+    assert move == {
+        "block": 5,
+        "to": "accurate",
+        "step": 1,
+        "error": pytest.approx(0.2, abs=0.02) if factor < 2 else None,
+    }
+
+
+def test_the_last_rung_is_pytorchs_attention_and_the_kernel_is_not_tried_again(card):
+    run = policy(max_error=1e-6)
+    assert {run.attend(Site(0, step), make_call(), "sage") for step in range(3)} == {Declined("over max_error", True)}
+    (row,) = run.tally.calls()["declined"]
+    assert (row["backend"], row["calls"], len(card.runs)) == ("pytorch", 3, 2)
+
+
+@pytest.mark.parametrize("spoiled", range(3))
+def test_a_layer_is_not_blamed_for_spoiled_inputs(spoiled):
+    run, call = policy(), make_call()
+    call[spoiled][0, 0, 3, 0] = math.nan
+    assert run.attend(Site(0), call) == Declined("the call's inputs are not finite", exact=True)
+    assert run.choose(Site(0), call) == Route("fast")
+
+
+def test_a_variant_that_fails_its_self_check_is_tried_once(card):
+    def fail(result, keywords):
+        raise kernel.KernelUnavailable("the self-check failed")
+
+    run, card.spoil = policy(), fail
+    assert {run.attend(Site(), make_call()) for _ in range(3)} == {Declined("the self-check failed")}
+    assert len(card.runs) == 1
+
+
+def test_the_share_is_of_work_and_tallies_add_up():
+    total = Tally()
+    for calls in ([make_call(keys=96)], [make_call(keys=8)] * 3):
+        run = policy()
+        for call in calls:
+            run.attend(Site(), call, "sage")
+        total.add(run.tally)
+    counts = total.calls()
+    assert (counts["int8_calls"], counts["declined_calls"], counts["int8_share"]) == (1, 3, 0.8)
+    assert counts["declined"] == [
+        {"reason": SLOWER, "backend": "sage", "shape": [1, 2, 24, 8, 32], "calls": 3, "share": 0.2}
+    ]
+
+
+def test_sdpa_is_taken_over_only_in_the_block_and_the_thread():
+    run, (q, k, v) = policy(), make_call()[:3]
+
+    def sdpa(**keywords):
+        return functional.scaled_dot_product_attention(q, k, v, **keywords)
+
+    stock, causal = sdpa(), sdpa(is_causal=True, scale=0.1)
+    with SdpaTakeover(lambda call: run.attend(Site(), call)), ThreadPoolExecutor(1) as pool:
+        ours, elsewhere = sdpa(is_causal=True, scale=0.1), pool.submit(sdpa).result()
+        flat = functional.scaled_dot_product_attention(q[0], k[0], v[0])
+    assert 0 < (ours - causal).norm() < 0.03 * causal.norm()
+    assert torch.equal(elsewhere, stock) and torch.equal(sdpa(), stock) and torch.allclose(flat, stock[0], atol=0.02)
+    assert (run.tally.calls()["int8_calls"], run.tally.calls()["declined_calls"]) == (1, 1)
