@@ -1,6 +1,6 @@
 """`int8-attention doctor`: can the kernel run here, and if not, what to do."""
 
-import tempfile
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -57,9 +57,12 @@ def _check(device: torch.device) -> Iterator[Finding]:
 
 
 def _cache_access(folder: Path) -> str:
+    # Not through tempfile, which on Windows takes a refusal for a name in use, and tries billions of others.
+    probe = folder / f"{uuid.uuid4().hex}.tmp"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=folder):
-            return "writable"
+        probe.touch()
+        probe.unlink()
+        return "writable"
     except OSError as error:
         return f"not writable ({error.strerror}), so every start compiles again. Fix that folder's permissions."

@@ -3,11 +3,12 @@
 import json
 import statistics
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 import numpy
 
 from .shapes import Shape
+from .stored import rebuild
 
 FORMAT = "int8-attention-benchmark"
 VERSION = 1
@@ -101,18 +102,20 @@ class Results:
         """Raises ValueError, saying why, for anything but this version's benchmark results."""
         try:
             stored = json.loads(text)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise ValueError(f"it is not JSON ({error})") from error
         if not isinstance(stored, dict) or stored.get("format") != FORMAT:
             raise ValueError("it does not hold benchmark results")
-        if (version := stored.get("version")) != VERSION:
+        version = stored.get("version")
+        if type(version) is int and version != VERSION:
             raise ValueError(f"it has version {version}, and this release reads version {VERSION}")
         try:
-            first_calls = [FirstCall(**call) for call in stored["first_calls"]]
-            rows = [Row(Shape(**r["shape"]), r["dtype"], [_cell(**c) for c in r["cells"]]) for r in stored["rows"]]
-            return cls(stored["machine"], stored["baseline"], stored["absent"], stored["notes"], first_calls, rows)
-        except (KeyError, TypeError) as error:
-            raise ValueError(f"it is damaged ({error!r})") from error
+            rebuild(int, version, "version")
+            results = rebuild(cls, stored, "")
+            _check(results)
+        except ValueError as error:
+            raise ValueError(f"it is damaged: {error}") from error
+        return results
 
 
 def passed(rows: list[Row]) -> bool:
@@ -121,5 +124,13 @@ def passed(rows: list[Row]) -> bool:
     return "PASS" in statuses and not statuses & {"FAIL", "ERROR"}
 
 
-def _cell(errors: dict[str, Any] | None, timing: dict[str, Any] | None, **rest: Any) -> Cell:
-    return Cell(errors=Errors(**errors) if errors else None, timing=Timing(**timing) if timing else None, **rest)
+def _check(results: Results) -> None:
+    """What the tables look up or divide by."""
+    if "card" not in results.machine:
+        raise ValueError("machine.card is missing")
+    for index, row in enumerate(results.rows):
+        shape = row.shape
+        if min(shape.batch, shape.heads, shape.queries, shape.keys, shape.head_dim) <= 0:
+            raise ValueError(f"rows[{index}].shape has a size that is not positive")
+        if any(min(cell.timing.mean_ms, cell.timing.p50_ms) <= 0 for cell in row.cells if cell.timing):
+            raise ValueError(f"rows[{index}] has a time that is not positive")

@@ -35,7 +35,7 @@ class Int8Schedule(io.ComfyNode):
             if scales is not None:  # None when it comes over a link
                 parse_schedule(str(scales))
         except ValueError as error:
-            return str(error)
+            return str(error).removeprefix("scales: ")  # ComfyUI names the input
         return True
 
     @classmethod

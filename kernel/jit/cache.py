@@ -19,7 +19,7 @@ _chosen: Path | None = None
 def set_cache_directory(path: str | Path) -> None:
     """Keep compiled kernels in `path` from now on. The folder is made when it is first needed."""
     global _chosen
-    _chosen = Path(path)
+    _chosen = Path(path).expanduser()
 
 
 def cache_directory() -> Path:

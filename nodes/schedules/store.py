@@ -1,37 +1,64 @@
 """Profile files in ComfyUI's folders."""
 
-import itertools
 import os
 import re
+import unicodedata
 import uuid
 from pathlib import Path
 
 from .profile import MAX_BYTES, Profile
 
 FOLDER = "int8_profiles"
-NAME = re.compile(r"\w[\w .+()-]{0,79}")
+MAX_NAME_BYTES = 240  # 80 letters of most scripts, and room for the number within a file system's 255
+FORBIDDEN = re.compile(r'[<>:"/\\|?*\x00-\x1f\x7f\ud800-\udfff]')
+# Windows takes a name for a device if the part before its first dot is one of these.
+DEVICE = re.compile(r"(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[0-9\u00b9\u00b2\u00b3]) *\.", re.IGNORECASE)
+
+
+def file_stem(name: str) -> str:
+    """The typed name as it starts a file's name. The rules are Windows' everywhere, so that files can be shared."""
+    name = unicodedata.normalize("NFC", name).strip().removesuffix(".json")
+    if found := FORBIDDEN.search(name):
+        cause = f"it holds {found[0]!r}. Name no folder, and leave that character out"
+    elif not name or name.startswith("."):
+        cause = "it is empty or starts with a dot"
+    elif len(name.encode()) > MAX_NAME_BYTES:
+        cause = "it is too long"
+    elif found := DEVICE.match(name):
+        cause = f'Windows reserves "{found[1]}" before a dot. Use a dash in place of the dot'
+    else:
+        return name
+    raise ValueError(f"{name[:100]!r} cannot be a file name: {cause}.")
 
 
 def save(profile: Profile, root: Path, name: str) -> Path:
     """Writes a new numbered file under `root`, whole or not at all."""
-    name = name.strip().removesuffix(".json")
-    if not NAME.fullmatch(name):
-        raise ValueError(
-            f'name: "{name[:100]}" cannot be a file name. Use up to 80 letters, digits, spaces, dots and dashes, '
-            "start with a letter or digit, and name no folder."
-        )
-    folder = root / FOLDER
+    stem, folder = file_stem(name), root / FOLDER
     folder.mkdir(parents=True, exist_ok=True)
-    draft = folder / f"{uuid.uuid4().hex}.tmp"
+    unfinished = [folder / f"{uuid.uuid4().hex}.tmp"]
     try:
-        with draft.open("wb") as file:
+        with unfinished[0].open("wb") as file:
             file.write(profile.to_json().encode())
             file.flush()
             os.fsync(file.fileno())
-        paths = (folder / f"{name}_{number:05}.json" for number in itertools.count(1))
-        return draft.replace(next(path for path in paths if not path.exists()))
+        unfinished.append(_claim(folder, stem))
+        unfinished[0].replace(unfinished[1])
+        return unfinished.pop()
     finally:
-        draft.unlink(missing_ok=True)
+        for path in unfinished:
+            path.unlink(missing_ok=True)
+
+
+def _claim(folder: Path, stem: str) -> Path:
+    """Makes an empty file with the first free number, in one step, since another ComfyUI may share the folder."""
+    number = 1
+    while True:
+        path = folder / f"{stem}_{number:05}.json"
+        try:
+            path.touch(exist_ok=False)
+            return path
+        except FileExistsError:
+            number += 1
 
 
 def files(roots: dict[str, Path]) -> dict[str, Path]:

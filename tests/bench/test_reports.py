@@ -90,7 +90,12 @@ def test_report_without_matplotlib_still_writes_markdown(stored, monkeypatch, ca
         (lambda text: text[:50], "not JSON"),
         (lambda text: "[]", "does not hold benchmark results"),
         (lambda text: json.dumps(json.loads(text) | {"version": 2}), "version 2, and this release reads version 1"),
-        (lambda text: text.replace("p50_ms", "p51_ms"), "damaged"),
+        (lambda text: text.replace("p50_ms", "p51_ms"), "damaged: rows[0].cells[0].timing.p50_ms is missing"),
+        (lambda text: text.replace('"p50_ms": 0.04', '"p50_ms": null'), "cells[2].timing.p50_ms is null, not a finite"),
+        (lambda text: text.replace('"p50_ms": 0.04', '"p50_ms": NaN'), "p50_ms is NaN, not a finite number"),
+        (lambda text: text.replace('"p50_ms": 0.04', '"p50_ms": 0'), "a time that is not positive"),
+        (lambda text: text.replace('"version": 1', '"version": "1"'), 'version is "1", not a whole number'),
+        (lambda text: text.replace('"card"', '"cart"'), "machine.card is missing"),
     ],
 )
 def test_a_bad_file_is_refused_with_the_cause(stored, capsys, damage, cause):

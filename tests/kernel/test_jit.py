@@ -118,3 +118,9 @@ def test_no_nvrtc_says_what_to_do(monkeypatch, cuda, message):
     monkeypatch.setattr(torch.version, "cuda", cuda)
     with pytest.raises(JitError, match=message):
         nvrtc.find_nvrtc.__wrapped__()
+
+
+def test_a_tilde_in_the_cache_folder_means_home(monkeypatch):
+    monkeypatch.setattr(cache, "_chosen", None)
+    kernel.set_cache_directory("~/x")
+    assert kernel.cache_directory() == cache.Path.home() / "x"

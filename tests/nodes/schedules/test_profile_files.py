@@ -1,5 +1,9 @@
 import json
 import os
+import threading
+import unicodedata
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -63,6 +67,22 @@ def test_saving_never_overwrites(tmp_path):
     assert store.load({"output": tmp_path}, f"output/{names[1]}") == PROFILE
 
 
+def test_two_that_save_at_once_under_one_name_keep_both_files(tmp_path, monkeypatch):
+    both, replace = threading.Barrier(2, timeout=30), Path.replace
+    monkeypatch.setattr(Path, "replace", lambda *paths: (both.wait(), replace(*paths))[1])
+    with ThreadPoolExecutor(2) as pool:
+        paths = list(pool.map(lambda _: store.save(PROFILE, tmp_path, "p"), range(2)))
+    assert sorted(paths) == sorted((tmp_path / store.FOLDER).iterdir())
+    assert [Profile.from_json(path.read_bytes()) for path in paths] == [PROFILE] * 2
+
+
+@pytest.mark.parametrize(
+    "name", ["\u0939\u093f\u0902\u0926\u0940", "\u0e19\u0e49\u0e33", "cafe\u0301", "aux", "a, b [2]"]
+)
+def test_names_in_any_script(tmp_path, name):
+    assert store.save(PROFILE, tmp_path, name).name == f"{unicodedata.normalize('NFC', name)}_00001.json"
+
+
 def test_a_failed_write_leaves_no_file(tmp_path, monkeypatch):
     def full(_):
         raise OSError("No space left on device")
@@ -73,7 +93,7 @@ def test_a_failed_write_leaves_no_file(tmp_path, monkeypatch):
     assert list((tmp_path / store.FOLDER).iterdir()) == []
 
 
-@pytest.mark.parametrize("name", ["../p", "..\\p", "sub/p", "C:p", "", ".."])
+@pytest.mark.parametrize("name", ["../p", "..\\p", "sub/p", "C:p", "", "..", "aux.v2", "COM1 .a", "a\nb", "x" * 300])
 def test_a_name_cannot_leave_the_folder(tmp_path, name):
     with pytest.raises(ValueError, match="cannot be a file name"):
         store.save(PROFILE, tmp_path / "output", name)

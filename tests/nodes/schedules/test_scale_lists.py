@@ -43,12 +43,29 @@ def test_whole_numbers_need_no_spaces():
         ("1, 90%", 'entry 2, "90%", is not a number'),
         ("1_0", "is not a number"),
         ("0.9.8", "is not a number"),
+        pytest.param("1" * 200_000 + "x", "is not a number", id="many digits"),
         pytest.param("1 " * 10_001, "entry 10,001 is over the limit of 10,000", id="too long"),
     ],
 )
 def test_a_bad_entry_is_named(text, message):
     with pytest.raises(ValueError, match=message):
         parse_schedule(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["1. 1.0\n2. 0.9\n3. 0.8", "1) 1.0\r\n2) 0.9", "0\t1.0\n1\t0.9\n", "1,1.0\n2,0.9", "1;1,0\n2;0,9", "999 1\n750 0.9",
+     "1.0 0.95\n0.75 0.9\n0.5 0.9", "[[1, 1.0], [2, 0.9], [3, 0.8]]", "1. 1.0 2. 0.9 3. 0.8", "1 1.0 0.9\n2 0.9 0.9",
+     "[\n[1, 1.0],\n[5, 0.9],\n]"],
+)  # fmt: skip
+def test_numbering_and_columns_are_not_read_as_scales(text):
+    with pytest.raises(ValueError, match="a numbered list or a table"):
+        parse_schedule(text)
+
+
+@pytest.mark.parametrize("text", ["1, 1,\n0.9, 0.9,\n0.8, 0.8", "[1.  1.  0.9\n 0.9 0.8 0.8]", "1 1 0.9 0.9\n0.8 0.8"])
+def test_a_wrapped_list_is_no_table(text):
+    assert parse_schedule(text).scales == (1, 1, 0.9, 0.9, 0.8, 0.8)
 
 
 def test_any_list_survives_any_separator():
