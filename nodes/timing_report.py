@@ -1,13 +1,13 @@
 from typing import Any
 
 from comfy_api.latest import io
-from comfy_execution.graph_utils import is_link
 from comfy_execution.utils import get_executing_context
 
 from .host import CATEGORY
 from .step_timer import Timing
 from .timing.history import Timer, find_run
 from .timing.report import Report
+from .wiring import upstream
 
 
 class Int8TimingReport(io.ComfyNode):
@@ -20,7 +20,8 @@ class Int8TimingReport(io.ComfyNode):
             description="Step times of the run that made a latent, and its speed-up over a baseline.",
             inputs=[
                 io.Latent.Input("latent", tooltip="The timed sampler's output."),
-                Timing.Input("timing", tooltip="From the INT8 Step Timer on that sampler's model."),
+                # Optional, because bypassing the timer takes this link away.
+                Timing.Input("timing", optional=True, tooltip="From the INT8 Step Timer on that sampler's model."),
                 io.Latent.Input("baseline_latent", optional=True, tooltip="The output of a sampler to compare with."),
                 Timing.Input(
                     "baseline_timing",
@@ -41,37 +42,24 @@ class Int8TimingReport(io.ComfyNode):
     def execute(
         cls,
         latent: dict[str, Any],
-        timing: Timer,
+        timing: Timer | None = None,
         baseline_latent: dict[str, Any] | None = None,
         baseline_timing: Timer | None = None,
     ) -> io.NodeOutput:
         context = get_executing_context()
         prompt_id = context.prompt_id if context else None
 
-        def figures(timer: Timer, latent: dict[str, Any] | None, name: str) -> dict[str, Any] | None:
-            found = latent and find_run(timer, latent["samples"], upstream(cls.hidden, name))
+        def figures(timer: Timer | None, latent: dict[str, Any] | None, name: str) -> dict[str, Any] | None:
+            found = timer and latent and find_run(timer, latent["samples"], upstream(cls.hidden, name, timer.node))
             if not found:
                 return None
             run, matched_by = found
             return {**run.figures, "matched_by": matched_by, "replayed": run.figures["prompt_id"] != prompt_id}
 
-        report = Report(
-            figures(timing, latent, "latent"),
-            figures(baseline_timing or timing, baseline_latent, "baseline_latent"),
-            wants_baseline=bool(baseline_latent or baseline_timing),
-        )
-        panel = {**report.panel(), "prompt_id": prompt_id}
+        runs = figures(timing, latent, "latent"), figures(baseline_timing or timing, baseline_latent, "baseline_latent")
+        wants_baseline = bool(baseline_latent or baseline_timing)
+        report = Report(runs[0], runs[1], wants_baseline)
+        # Next time ComfyUI may send this output again without asking us.
+        run, baseline = (each and {**each, "replayed": True} for each in runs)
+        panel = {**report.panel(), "if_replayed": Report(run, baseline, wants_baseline).panel()}
         return io.NodeOutput(latent, report.text(), report.json(), ui={"int8_report": [panel]})
-
-
-def upstream(hidden: Any, name: str) -> list[str]:
-    """The ids of the nodes that feed one input, nearest first. A script that calls the node has no graph."""
-    graph = hidden.dynprompt
-    if graph is None:
-        return []
-    nodes = [graph.get_node(hidden.unique_id)["inputs"][name][0]]
-    for node in nodes:  # grows as it goes
-        for value in graph.get_node(node)["inputs"].values():
-            if is_link(value) and value[0] not in nodes:
-                nodes.append(value[0])
-    return nodes

@@ -1,5 +1,6 @@
 """Points in time on the device that samples."""
 
+import sys
 import time
 from typing import Any, Protocol
 
@@ -70,6 +71,9 @@ class CudaClock:
         return not torch.cuda.is_current_stream_capturing()
 
     def peak_memory(self) -> int | None:
+        # Newer ComfyUI gives some models an allocator of its own, which torch's counter does not see.
+        if getattr(sys.modules.get("comfy.model_prefetch"), "MALLOC_GRAPH_USED", False):
+            return None
         return torch.cuda.max_memory_allocated(self.device)
 
 

@@ -6,7 +6,7 @@ the timer's own output. Runs are therefore kept for the whole process and found 
 
 import zlib
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,18 +38,23 @@ def checksum(samples: Any) -> int:
     return zlib.crc32(flat.cpu().numpy().data)
 
 
-def find_run(timer: Timer, samples: Any, upstream: Sequence[str]) -> tuple[Run, str] | None:
+def find_run(timer: Timer, samples: Any, upstream: Mapping[str, bool]) -> tuple[Run, str] | None:
     """The run that made `samples`, and what identified it: "latent", or "sampler" if the latent was changed since.
 
-    `upstream` has the ids of the nodes that the latent came through, nearest first.
+    `upstream` has the ids of the nodes that the latent came through, nearest first, and whether each gets the timer's
+    model now. An earlier run can have made the very same latent, but does not count once the timer is wired out.
     """
     distance = {node: index for index, node in enumerate(upstream)}
+    any_timed = not upstream or any(upstream.values())
+
+    def counts(run: Run) -> bool:
+        return run.timer.node == timer.node and upstream.get(run.figures["sampler_node"], any_timed)
 
     def rank(run: Run) -> tuple[bool, int]:
         return run.timer is not timer, distance.get(run.figures["sampler_node"], len(distance))
 
     # The sort is stable: among equals the newest comes first.
-    runs = sorted((run for run in reversed(RUNS) if run.timer.node == timer.node), key=rank)
+    runs = sorted(filter(counts, reversed(RUNS)), key=rank)
     wanted = checksum(samples)
     for run in runs:
         if run.checksum == wanted:

@@ -4,12 +4,14 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from .caveats import caveats
+
 Figures = dict[str, Any]
 Table = dict[str, Any]  # "columns" and "rows" of ready-made text
 
 NO_RUN = (
-    "No timed run made the {}. Connect the timer's model output to the sampler, and that sampler's latent and the "
-    "same timer's timing output to this node."
+    "No timed run made the {}. If INT8 Step Timer is bypassed, turn it on. Connect its model output to the sampler, "
+    "and its timing output and that sampler's latent to this node."
 )
 
 
@@ -80,12 +82,6 @@ def run_notes(run: Figures) -> list[str]:
     return [f"{LABELS[run['role']]}: {note}" for note in notes]
 
 
-def mismatch_notes(baseline: Figures, run: Figures) -> list[str]:
-    names = {"latent_shape": "latent size", "evaluations": "number of model evaluations", "device": "device"}
-    different = [name for key, name in names.items() if baseline[key] != run[key]]
-    return [f"The two runs differ in {' and '.join(different)}, so they are not like for like."] if different else []
-
-
 def text_table(table: Table) -> str:
     lines = [table["columns"], *table["rows"]]
     first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
@@ -105,6 +101,7 @@ class Report:
         self.runs: list[Figures] = []
         self.tables: list[Table] = []
         self.speedup: float | None = None
+        self.caveats: list[str] = []
         self.title, self.subtitle = "No timing", ""
         if run is None:
             self.notes = [NO_RUN.format("latent")]
@@ -124,12 +121,14 @@ class Report:
             self.title = f"{duration(run['statistics']['median_ms'])} per step"
             if baseline and baseline["statistics"]:
                 self.speedup = baseline["statistics"]["median_ms"] / run["statistics"]["median_ms"]
+                self.caveats = caveats(baseline, run)
                 self.title += f", {self.speedup:.2f}x baseline speed"
-                self.notes += mismatch_notes(baseline, run)
+                if self.caveats:
+                    self.title += f", but {', and '.join(self.caveats)}"
 
     def json(self) -> str:
         document = {"format": "int8-attention-timing", "version": 1, "speedup": self.speedup, "notes": self.notes}
-        return json.dumps({**document, "runs": self.runs}, indent=2)
+        return json.dumps({**document, "caveats": self.caveats, "runs": self.runs}, indent=2)
 
     def text(self) -> str:
         heading = f"{self.title}\n{self.subtitle}".strip()
@@ -140,10 +139,13 @@ class Report:
         return "\n\n".join([heading, *map(markdown_table, self.tables), *self.notes])
 
     def panel(self) -> dict[str, Any]:
+        replayed = [run["replayed"] for run in self.runs]
         return {
             "title": self.title,
             "subtitle": self.subtitle,
-            "replayed": any(run["replayed"] for run in self.runs),
+            "doubtful": bool(self.caveats) or not self.runs,
+            "replayed": any(replayed),
+            "label": "" if not any(replayed) else "Replayed" if all(replayed) else "Partly replayed",
             "series": [{"label": LABELS[run["role"]], "step_ms": run["step_ms"]} for run in self.runs],
             "tables": self.tables,
             "notes": self.notes,

@@ -102,7 +102,7 @@ def test_speedup_over_a_baseline(comfy, flux, clock):
     assert (document["version"], document["speedup"]) == (1, pytest.approx(1.5))
     assert [(run["role"], run["seed"]) for run in document["runs"]] == [("baseline", 1), ("measured", 2)]
     assert text.startswith("20.0 ms per step, 1.50x")
-    assert "differ in number of model evaluations" in text
+    assert "but no call ran in INT8, and the runs differ in " in text.splitlines()[0]
 
 
 @pytest.mark.parametrize("name", models.CONFIGS)

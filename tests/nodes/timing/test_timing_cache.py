@@ -90,6 +90,17 @@ def test_a_latent_changed_after_sampling_is_traced_to_its_sampler(server, graph)
     assert run["fresh"] and (run["matched_by"], run["sampler_node"]) == ("sampler", "sampler")
 
 
+def test_a_sampler_wired_around_its_timer_has_no_run_although_the_latent_is_the_same(server, graph):
+    graph |= {"second": sampler(latent=("sampler", 0)), "report": report("second")}
+    assert measure(server, graph)["sampler_node"] == "second"
+    graph["second"] = sampler(model=("loader", 0), latent=("sampler", 0))
+    assert measure(server, graph)["sampler_node"] == "sampler"
+    graph["sampler"] = sampler(model=("loader", 0))
+    for last in (report("second"), node("Int8TimingReport", latent=("second", 0))):  # then with the timer bypassed
+        (panel,) = server.run(graph | {"report": last})[1]["report"]["int8_report"]
+        assert panel["series"] == [] and "No timed run made the latent" in panel["notes"][0]
+
+
 def test_an_interrupted_run_leaves_nothing_behind(server, graph):
     measure(server, graph)
     prompt_id = server.queue(graph | {"sampler": sampler(steps=10000)})

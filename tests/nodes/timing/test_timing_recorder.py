@@ -2,7 +2,9 @@
 
 import random
 import statistics
+import sys
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -157,3 +159,14 @@ def test_calls_on_another_device_are_run_but_not_timed(device):
     other = torch.empty(1, device="meta")
     assert sampler.call(sampler.shape_of(other, other), abs, (-3,), {}) == 3
     assert sampler.cut() == []
+
+
+def test_peak_memory_is_left_out_when_torch_does_not_see_all_of_it(monkeypatch):
+    clock = CudaClock.__new__(CudaClock)
+    clock.device = None
+    host = SimpleNamespace(MALLOC_GRAPH_USED=False)
+    monkeypatch.setitem(sys.modules, "comfy.model_prefetch", host)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda device: 7)
+    assert clock.peak_memory() == 7
+    host.MALLOC_GRAPH_USED = True
+    assert clock.peak_memory() is None
