@@ -1,12 +1,14 @@
 """Int8Benchmark: check and time the kernel beside ComfyUI's attention backends, with no model file."""
 
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
+import torch
 from comfy import model_management
-from comfy.ldm.modules.attention import get_attention_function
+from comfy.ldm.modules import attention as comfy_attention
 from comfy.utils import ProgressBar
 from comfy_api.latest import io
+from comfyui_version import __version__ as comfyui_version
 from torch import Tensor
 
 from .. import kernel
@@ -14,15 +16,18 @@ from ..bench import tables
 from ..bench.contenders import Contender, Unsupported, variants
 from ..bench.machine import describe_machine
 from ..bench.problem import DTYPES
-from ..bench.results import Kind, Results, passed
+from ..bench.results import Kind, Results
 from ..bench.runner import Benchmark
-from ..bench.shapes import select
+from ..bench.shapes import Shape, select
 from .host import CATEGORY, advanced
+from .patching import stock_is_flash
+from .verdict import Verdict, cannot_run, judge
 
 FAMILIES = ["sd15", "sdxl", "sd35", "sana", "flux", "flux2", "qwen-image", "z-image", "wan", "hunyuan-video", "ltx"]
-BASELINE = "pytorch"
+COMMON = ["flux", "wan-480p", "qwen-image", "ltx", "sdxl-4k"]
+STOCK = "pytorch"
 BACKENDS: dict[str, Kind] = {
-    BASELINE: "dense",
+    STOCK: "dense",
     "comfy_kitchen_int8": "dense",
     "sage": "dense",
     "flash": "dense",
@@ -41,12 +46,12 @@ class Int8Benchmark(io.ComfyNode):
             node_id="Int8Benchmark",
             display_name="INT8 Benchmark",
             category=CATEGORY,
-            description="Checks and times the INT8 kernel beside ComfyUI's attention backends. Needs no model.",
+            description="Says whether INT8 works on your card, how much faster it is and what to set. Needs no model.",
             is_output_node=True,
             inputs=[
                 io.Combo.Input(
                     "shapes",
-                    options=[*FAMILIES, "smoke", "image", "video", "long"],
+                    options=[*FAMILIES, "smoke", "image", "video", "long", "common"],
                     default="flux",
                     tooltip="The model, or group of models, whose attention shapes are run on random numbers.",
                 ),
@@ -54,7 +59,7 @@ class Int8Benchmark(io.ComfyNode):
                     "dtype",
                     options=list(DTYPES),
                     default="bf16",
-                    tooltip="The type that your model computes in. RTX 20 cards use fp16.",
+                    tooltip="The type that your model computes in. RTX 20 cards are always measured in fp16.",
                 ),
                 io.Int.Input(
                     "seconds",
@@ -73,8 +78,8 @@ class Int8Benchmark(io.ComfyNode):
                 ),
             ],
             outputs=[
-                io.String.Output("report", tooltip="Every figure, as Markdown."),
-                io.String.Output("json", tooltip="The same as versioned JSON."),
+                io.String.Output("report", tooltip="The verdict and every figure, as Markdown."),
+                io.String.Output("json", tooltip="The figures as versioned JSON."),
             ],
         )
 
@@ -84,37 +89,75 @@ class Int8Benchmark(io.ComfyNode):
 
     @classmethod
     def execute(cls, shapes: str, dtype: str, seconds: int, custom_shape: str = "") -> io.NodeOutput:
-        chosen = select([custom_shape.strip() or shapes])
+        name = custom_shape.strip() or shapes
+        chosen = select(COMMON if name == "common" else [name])
         device = model_management.get_torch_device()
-        results = Results(describe_machine(device, kernel), BASELINE)
-        ours = variants(kernel, kernel.PRECISIONS)
-        benchmark = Benchmark(device, ours, _backends(results), chosen, [dtype], seconds=seconds)
-        if not benchmark.fall_back(results):
+        results = Results(describe_machine(device, kernel) | {"ComfyUI": comfyui_version}, STOCK)
+        try:
+            results.machine["kernel"], refusal = kernel.kernel_name(device), None
+        except kernel.KernelUnavailable as reason:
+            refusal = cannot_run(device, str(reason))
+        else:
+            results.baseline = _backend_in_use()
             model_management.free_memory(MEMORY_NEEDED * max(shape.query_bytes for shape in chosen), device)
+            if dtype == "bf16" and torch.cuda.get_device_properties(device).major < 8:
+                dtype = "fp16"  # stock attention would be timed in a type that no model uses on this card
+                results.notes.append("This card has no fast bf16, so fp16 was measured.")
+        ours = variants(kernel, kernel.PRECISIONS)
+        benchmark = Benchmark(
+            device, ours, _backends(results), chosen[: 1 if refusal else None], [dtype], seconds=seconds
+        )
+        benchmark.fall_back(results)
         bar = ProgressBar(PROGRESS_STEPS)
 
         def progress(share: float, _: str) -> None:
             model_management.throw_exception_if_processing_interrupted()
             bar.update_absolute(round(share * PROGRESS_STEPS))
 
-        rows = list(benchmark.run(results, progress))
-        report, stored = tables.markdown(results), results.to_json()
+        list(benchmark.run(results, progress))
+        verdict = refusal or judge(results, lambda shape: _is_taken(device, shape))
+        shown = [_table(results, index, timed=not refusal) for index in range(len(results.rows))]
+        report, stored = _markdown(verdict, results, timed=not refusal), results.to_json()
         panel = {
-            "title": tables.heading(results),
-            "passed": passed(rows),
-            "tables": [asdict(tables.shape_table(row, BASELINE, tables.BRIEF)) for row in rows],
-            "notes": tables.notes(results),
+            **asdict(verdict),
+            "machine": tables.heading(results),
+            "tables": [asdict(table) for table in shown],
+            "notes": [] if refusal else tables.notes(results),
             "markdown": report,
             "json": stored,
         }
         return io.NodeOutput(report, stored, ui={"int8_benchmark": [panel]})
 
 
+def _is_taken(device: torch.device, shape: Shape) -> bool:
+    sizes = (shape.batch, shape.heads, shape.queries, shape.keys, shape.head_dim)
+    return kernel.is_faster(device, *sizes, "fast", against_flash=stock_is_flash())
+
+
+def _table(results: Results, index: int, timed: bool) -> tables.Table:
+    table = tables.shape_table(results.rows[index], results.baseline, tables.BRIEF if timed else ["Error"])
+    return table if timed else replace(table, title=f"The same arithmetic on the CPU: {table.title}", highlight=[])
+
+
+def _markdown(verdict: Verdict, results: Results, timed: bool) -> str:
+    """A card report: enough to support a card that we do not have, and no path or name of the user's."""
+    facts = {**results.machine, "attention in use": _backend_in_use()}
+    parts = ["# INT8 Attention card report", f"**{verdict.title}.**", *verdict.advice]
+    parts.append("\n".join(f"- {name}: {value}" for name, value in facts.items()))
+    return "\n\n".join([*parts, f"#{tables.markdown(results)}"] if timed else parts)
+
+
+def _backend_in_use() -> str:
+    """The one that ComfyUI chose at its start, from its flags and the installed packages."""
+    registered = comfy_attention.REGISTERED_ATTENTION_FUNCTIONS.items()
+    return next((name for name, function in registered if function is comfy_attention.optimized_attention), STOCK)
+
+
 def _backends(results: Results) -> list[Contender]:
     found = []
-    for name, kind in BACKENDS.items():
-        if function := get_attention_function(name, None):
-            found.append(_contender(name, kind, function))
+    for name in dict.fromkeys([results.baseline, *BACKENDS]):
+        if function := comfy_attention.get_attention_function(name, None):
+            found.append(_contender(name, BACKENDS.get(name, "dense"), function))
         else:
             results.absent[name] = "ComfyUI has not loaded this backend"
     return found

@@ -65,7 +65,7 @@ def test_the_archive_samples_under_any_folder_name(server_base, tmp_path):
     with serve(tmp_path) as server:
         _, shown = server.run({key: {"class_type": node, "inputs": inputs} for key, (node, inputs) in graph.items()})
     assert re.search(r"int8_calls\W+8\b", str(shown["report"]))
-    assert shown["check"]["int8_benchmark"][0]["passed"]
+    assert shown["check"]["int8_benchmark"][0]["title"].startswith("INT8 cannot run here")
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="the release check needs tomllib")

@@ -7,24 +7,50 @@ import torch
 SMALL = "1x2x256x64"
 
 
-def test_it_checks_the_kernel_beside_comfyuis_backend(comfy):
-    output = comfy.execute("Int8Benchmark", dtype="fp16", seconds=1, custom_shape=SMALL)
+def check_card(comfy, **widgets):
+    output = comfy.execute("Int8Benchmark", **{"dtype": "fp16", "seconds": 1, "custom_shape": SMALL} | widgets)
     (panel,) = json.loads(json.dumps(output.ui["int8_benchmark"], allow_nan=False))
-    (table,) = panel["tables"]
-    assert panel["passed"] and output.args == (panel["markdown"], panel["json"])
-    assert table["columns"] == ["Kernel", "ms", "TOPS", "Speed-up", "Error", "Check"]
-    assert [(row[0], row[5]) for row in table["rows"][:3]] == [
-        ("int8-fast", "PASS"),
-        ("int8-accurate", "PASS"),
-        ("pytorch", "PASS"),
-    ]
-    assert table["rows"][2][3] == ("1.00x" if torch.cuda.is_available() else "-")
-    assert any("No supported GPU" in note for note in panel["notes"]) != torch.cuda.is_available()
+    assert output.args == (panel["markdown"], panel["json"])
+    return panel
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_without_a_card_it_says_so_and_passes_nothing(comfy):
+    panel = check_card(comfy)
+    assert panel["title"].startswith("INT8 cannot run here: ") and not panel["helps"]
+    assert "RTX 20 or later" in panel["advice"][0] and panel["title"] in panel["markdown"]
+    assert "PASS" not in json.dumps([panel["tables"], panel["markdown"]])
+
+
+def test_the_baseline_is_the_backend_in_use(comfy, monkeypatch):
+    from comfy.ldm.modules import attention
+
+    kernel = comfy.module("kernel")
+    monkeypatch.setattr("comfy.model_management.get_torch_device", lambda: torch.device("cpu"))
+    monkeypatch.setattr(kernel, "kernel_name", lambda *_: "a path")
+    monkeypatch.setattr(kernel, "is_faster", lambda *_, **__: True)
+    monkeypatch.setattr(attention, "optimized_attention", attention.attention_split)
+    panel = check_card(comfy)
+    assert "split attention, which you use now" in panel["title"]
+    assert {row[0]: row[3] for row in panel["tables"][0]["rows"]}["split"] == "1.00x"
+    for fact in ("- ComfyUI: ", "- kernel: a path", "- attention in use: split", torch.__version__, "| int8-fast |"):
+        assert fact in panel["markdown"]
+
+
+@pytest.mark.gpu
+def test_on_a_card_it_gives_a_verdict_and_a_report(comfy):
+    panel = check_card(comfy, dtype="bf16", seconds=5, custom_shape="1x12x8192x128")
+    assert "PyTorch attention, which you use now" in panel["title"]
+    assert [row[-1] for row in panel["tables"][0]["rows"][:3]] == ["PASS"] * 3
+    assert torch.cuda.get_device_name() in panel["markdown"]
 
 
 def test_every_choice_is_a_shape_and_every_queue_runs(comfy):
     node = comfy.classes["Int8Benchmark"]
-    assert all(comfy.module("bench.shapes").select([name]) for name in node.define_schema().inputs[0].options)
+    names = {*node.define_schema().inputs[0].options, *comfy.module("nodes.benchmark").COMMON} - {"common"}
+    assert {shape.name for shape in comfy.module("bench.shapes").select(names)} <= set(
+        comfy.module("nodes.verdict").MODELS
+    )
     assert math.isnan(node.fingerprint_inputs(shapes="flux"))
 
 

@@ -1,22 +1,20 @@
-import { caption, copyButtons, element, note, table } from "../elements.js";
+import { caption, copyButtons, element, paragraph, table } from "../elements.js";
 
 export const benchmark = {
   output: "int8_benchmark",
   width: 520,
-  height: 300,
-  hint: "Run to time and check each attention backend on this machine.",
+  height: 340,
+  hint: "Run to find out whether INT8 works on this card, how much faster it is, and which settings to choose.",
 
-  render(data) {
-    const [card, ...versions] = data.title.split(" | ");
-    return {
-      title: card,
-      tone: data.passed ? "int8-ok" : "int8-warning",
-      body: [
-        caption(versions.join(", ")),
-        ...data.tables.flatMap((shape) => [element("h4", {}, shape.title), table(shape)]),
-        ...data.notes.map(data.passed ? caption : note),
-        copyButtons({ "Copy as Markdown": data.markdown, "Copy as JSON": data.json }),
-      ],
-    };
-  },
+  render: (data) => ({
+    title: data.title,
+    tone: data.helps ? "int8-ok" : "int8-warning",
+    body: [
+      ...data.advice.map((text) => paragraph(text, "int8-advice")),
+      caption(data.machine),
+      ...data.tables.flatMap((shape) => [element("h4", {}, shape.title), table(shape)]),
+      ...data.notes.map(caption),
+      copyButtons({ "Copy as Markdown": data.markdown, "Copy as JSON": data.json }),
+    ],
+  }),
 };
