@@ -22,6 +22,10 @@ def install_comfyui_requirements() -> None:
     # Torchaudio is no longer released with each torch, and its own requirements would replace ours.
     install("--no-deps", "torchaudio", *TORCH_INDEX)
     install("--requirement", wanted)
+    # The browser tests also run on a newer front end than ComfyUI pins, which they look for here.
+    newer = FOLDER / "frontend-1.62.3"
+    if not newer.exists():
+        install("--no-deps", "--target", newer, "comfyui-frontend-package==1.62.3")
 
 
 def second_nvrtc() -> dict[str, str]:

@@ -43,10 +43,20 @@ class Int8Compare(io.ComfyNode):
     def execute(cls, reference: Any, candidate: Any, amplify: float = 10.0) -> io.NodeOutput:
         result = compare(reference, candidate, amplify)
         rows, frames, worst = result.rows(), len(result.picture), result.worst_frame()
-        caption = f"Reference, candidate and difference x{amplify:g}"
-        if frames > 1:
-            caption += f", in the frame that differs most ({worst + 1} of {frames})"
-        preview = ui.PreviewImage(result.picture[worst : worst + 1], cls=cls)
+        caption = ""
+        if not result.frame_differences[worst]:
+            caption = "The pictures are identical, and the audio differs." if result.difference.maximum else ""
+        elif frames > 1:
+            caption = f"The frame that differs most ({worst + 1} of {frames})"
+        preview = ui.PreviewImage(result.picture[worst : worst + 1], cls=cls).as_dict()
+        panel = {
+            "title": "Difference" if result.difference.maximum else "Identical",
+            "rows": rows,
+            "caption": caption,
+            "image": preview["images"][0],
+            "aspect": result.picture.shape[2] / 3 / result.picture.shape[1],
+            "labels": ["Reference", "Candidate", f"Difference x{amplify:g}"],
+        }
         return io.NodeOutput(
             result.picture,
             "\n".join(": ".join(row) for row in rows),
@@ -54,5 +64,5 @@ class Int8Compare(io.ComfyNode):
             result.difference.maximum,
             result.difference.psnr,
             float("nan") if result.ssim is None else result.ssim,
-            ui={**preview.as_dict(), "int8_compare": [{"rows": rows, "caption": caption}]},
+            ui={**preview, "int8_compare": [panel]},
         )

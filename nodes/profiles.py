@@ -1,5 +1,6 @@
 """The nodes that save and load a profile."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import folder_paths
@@ -16,6 +17,14 @@ def _roots() -> dict[str, Path]:
     return {"output": Path(folder_paths.get_output_directory()), "input": Path(folder_paths.get_input_directory())}
 
 
+def _refusal(check: Callable[[], object]) -> bool | str:
+    try:
+        check()
+    except (ValueError, OSError) as error:
+        return str(error)
+    return True
+
+
 class Int8SaveProfile(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
@@ -25,7 +34,8 @@ class Int8SaveProfile(io.ComfyNode):
             category=CATEGORY,
             description=f"Saves a calibrated schedule as JSON in ComfyUI's output/{store.FOLDER} folder.",
             inputs=[
-                ScheduleLink.Input("schedule", tooltip="From INT8 Calibrate."),
+                # Optional, because bypassing the calibration takes this link away.
+                ScheduleLink.Input("schedule", optional=True, tooltip="From a calibration."),
                 io.String.Input(
                     "name", default="profile", tooltip="The file's name. A number is added, so nothing is overwritten."
                 ),
@@ -35,11 +45,20 @@ class Int8SaveProfile(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, schedule: Schedule, name: str) -> io.NodeOutput:
+    def validate_inputs(cls, name: str | None = None) -> bool | str:
+        return name is None or _refusal(lambda: store.file_stem(str(name)))  # None when it comes over a link
+
+    @classmethod
+    def execute(cls, schedule: Schedule | None = None, name: str = "profile") -> io.NodeOutput:
+        if schedule is None:
+            panel = {"saved": False, "title": "Nothing was saved", "text": "No calibration reached this node."}
+            return io.NodeOutput("", ui={"int8_saved": [panel]})
         if not isinstance(schedule, Profile):
-            raise ValueError("Connect INT8 Calibrate's schedule. A typed list of scales is saved with the workflow.")
+            raise ValueError("Connect a calibration's schedule. A typed list of scales is saved with the workflow.")
         path = store.save(schedule, _roots()["output"], name)
-        return io.NodeOutput(schedule.to_json(), ui={"text": [f"Saved {store.FOLDER}/{path.name}"]})
+        panel = {"saved": True, "title": path.name, "text": f"Saved in output/{store.FOLDER}"}
+        ui = {"text": [f"Saved {store.FOLDER}/{path.name}"], "int8_saved": [panel]}
+        return io.NodeOutput(schedule.to_json(), ui=ui)
 
 
 class Int8LoadProfile(io.ComfyNode):
@@ -60,6 +79,10 @@ class Int8LoadProfile(io.ComfyNode):
             outputs=[ScheduleLink.Output(display_name="schedule", tooltip="For INT8 Attention's schedule input.")],
         )
         return with_lasting_panel(schema)
+
+    @classmethod
+    def validate_inputs(cls, profile: str | None = None) -> bool | str:
+        return profile is None or _refusal(lambda: store.load(_roots(), str(profile)))
 
     @classmethod
     def fingerprint_inputs(cls, profile: str) -> tuple[int, int] | None:

@@ -8,9 +8,11 @@ export function element(tag, attributes = {}, ...children) {
   return made;
 }
 
-export const caption = (text) => text && element("p", { class: "int8-caption" }, text);
+export const paragraph = (text, kind = "") => element("p", { class: kind }, text);
 
-export const note = (text) => element("p", { class: "int8-note" }, text);
+export const caption = (text) => text && paragraph(text, "int8-caption");
+
+export const note = (text) => paragraph(text, "int8-note");
 
 export function table({ columns, rows, highlight = [] }) {
   const line = (tag, cells, marked) =>

@@ -1,6 +1,5 @@
-// Gives each node its panel and feeds it from the server.
+// Gives each node its panel, and keeps the panels of the shown workflow equal to the ledger.
 
-import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { element } from "./elements.js";
 import { Panel } from "./panel.js";
@@ -8,9 +7,11 @@ import { benchmark } from "./panels/benchmark.js";
 import { calibration } from "./panels/calibration.js";
 import { compare } from "./panels/compare.js";
 import { report } from "./panels/report.js";
+import { saved } from "./panels/saved.js";
 import { schedule } from "./panels/schedule.js";
 import { steps } from "./panels/steps.js";
 import { summary } from "./panels/summary.js";
+import { ledger, listen, rootGraph, shownWorkflow } from "./session.js";
 
 const VIEWS = {
   Int8Attention: summary,
@@ -18,51 +19,31 @@ const VIEWS = {
   Int8Calibrate: calibration,
   Int8Compare: compare,
   Int8LoadProfile: schedule,
+  Int8SaveProfile: saved,
   Int8Schedule: schedule,
   Int8StepTimer: steps,
   Int8TimingReport: report,
 };
+// No event for a change of tab, an undo or entering a subgraph is common to all front ends, so the page is looked at.
+const REFRESH_MS = 150;
 
 const panels = new WeakMap();
-// Undo and a change of tab build the nodes anew. What they showed is kept here, never in the workflow.
-const shown = new Map();
-let currentPrompt = null;
 
-const rootGraph = () => app.rootGraph ?? app.graph;
-const keyOf = (node) => `${node.graph?.id}/${node.id}/${node.comfyClass}`;
-
-// Inside subgraphs an id is a path, such as "8:2".
-function findNode(id) {
-  let node = { subgraph: rootGraph() };
-  for (const part of String(id).split(":")) node = node?.subgraph?.getNodeById(part);
-  return node;
-}
-
-function* allNodes(graph) {
+// Each node with a panel, and its ids in a prompt. Inside subgraphs an id is a path, such as "8:2".
+function idsByNode(graph, path = "", found = new Map()) {
   for (const node of graph.nodes) {
-    yield node;
-    if (node.subgraph) yield* allNodes(node.subgraph);
+    if (panels.has(node)) found.set(node, [...(found.get(node) ?? []), `${path}${node.id}`]);
+    if (node.subgraph) idsByNode(node.subgraph, `${path}${node.id}:`, found);
   }
+  return found;
 }
 
-function show(node, data) {
-  shown.set(keyOf(node), data);
-  const replayed = data.replayed || (data.prompt_id && currentPrompt && data.prompt_id !== currentPrompt);
-  panels.get(node).show(data, replayed ? "Replayed" : "");
-}
-
-function labelIfOld(node) {
-  const prompt = shown.get(keyOf(node))?.prompt_id;
-  if (prompt && prompt !== currentPrompt) panels.get(node)?.label("Earlier run");
-}
-
-function after(node, method, listener) {
-  const original = node[method];
-  node[method] = function (...args) {
-    const result = original?.apply(this, args);
-    listener(...args);
-    return result;
-  };
+function refresh() {
+  const workflow = shownWorkflow();
+  for (const [node, ids] of idsByNode(rootGraph())) {
+    panels.get(node).show(ledger.view(workflow, ids));
+    if (node.graph === app.canvas.graph) panels.get(node).takeOver(node.id);
+  }
 }
 
 app.registerExtension({
@@ -70,31 +51,15 @@ app.registerExtension({
 
   init() {
     document.head.append(element("link", { rel: "stylesheet", href: new URL("panels.css", import.meta.url) }));
-    api.addEventListener("execution_start", ({ detail }) => {
-      currentPrompt = detail.prompt_id;
-      for (const node of allNodes(rootGraph())) labelIfOld(node);
-    });
-    for (const view of new Set(Object.values(VIEWS))) {
-      if (!view.event) continue;
-      api.addEventListener(`int8_attention.${view.event}`, ({ detail }) => {
-        const node = findNode(detail.node);
-        if (VIEWS[node?.comfyClass] === view) show(node, detail);
-      });
-    }
+  },
+
+  setup() {
+    listen(Object.values(VIEWS), refresh);
+    setInterval(refresh, REFRESH_MS);
   },
 
   nodeCreated(node) {
     const view = VIEWS[node.comfyClass];
-    if (!view) return;
-    panels.set(node, new Panel(node, view));
-    after(node, "onExecuted", (output) => {
-      if (output?.[view.output]) show(node, output[view.output].at(-1));
-    });
-    after(node, "onConfigure", () => {
-      const data = shown.get(keyOf(node));
-      if (!data) return;
-      show(node, data);
-      labelIfOld(node);
-    });
+    if (view) panels.set(node, new Panel(node, view));
   },
 });

@@ -14,9 +14,10 @@ class Comparison:
     difference: Difference
     ssim: float | None  # images only
     picture: torch.Tensor
+    frame_differences: list[float]  # the mean of each drawn frame, before it is amplified and clamped
 
     def worst_frame(self) -> int:
-        return int(self.picture.chunk(3, dim=2)[2].mean(dim=(1, 2, 3)).argmax())
+        return self.frame_differences.index(max(self.frame_differences))
 
     def rows(self) -> list[list[str]]:
         rows = [
@@ -38,7 +39,7 @@ def compare(reference: Any, candidate: Any, amplify: float) -> Comparison:
     return Comparison(
         difference(frames_a, frames_b, peak=1.0),
         sum(map(ssim, frames_a, frames_b)) / len(frames_a),
-        side_by_side(reference, candidate, amplify),
+        *side_by_side(reference, candidate, amplify),
     )
 
 
@@ -47,8 +48,8 @@ def compare_latents(reference: list[torch.Tensor], candidate: list[torch.Tensor]
     # A latent has no fixed range, so the reference's own stands in.
     low = min(stream.min().item() for stream in reference)
     peak = max(stream.max().item() for stream in reference) - low or 1.0
-    picture = side_by_side(latent_frames(reference[0], low, peak), latent_frames(candidate[0], low, peak), amplify)
-    return Comparison(difference(reference, candidate, peak), None, picture)
+    drawn = side_by_side(latent_frames(reference[0], low, peak), latent_frames(candidate[0], low, peak), amplify)
+    return Comparison(difference(reference, candidate, peak), None, *drawn)
 
 
 def streams(latent: dict[str, Any]) -> list[torch.Tensor]:
@@ -65,4 +66,5 @@ def check(reference: list[torch.Tensor], candidate: list[torch.Tensor], axes: st
         if not all(part.numel() for part in parts):
             raise ValueError(f"The {name} is empty: its size is {sizes[0]} ({axes}).")
         if bad := sum(int((~item.isfinite()).sum()) for part in parts for item in part):
-            raise ValueError(f"The {name} has {bad} values that are NaN or infinite, so it cannot be compared.")
+            values = "1 value that is" if bad == 1 else f"{bad:,} values that are"
+            raise ValueError(f"The {name} has {values} NaN or infinite, so it cannot be compared.")

@@ -2,12 +2,17 @@
 
 import json
 import shutil
+import sys
+from pathlib import Path
 
 from playwright.sync_api import expect
 
 from .server import wait_for
 
 expect.set_options(timeout=30_000)
+
+# Where .ci/test.py installs it.
+NEWER_FRONT_END = Path(sys.prefix) / "frontend-1.62.3" / "comfyui_frontend_package" / "static"
 
 
 def launch(playwright):
@@ -37,8 +42,9 @@ class Editor:
         self.open()
 
     def _log(self, message):
-        # ComfyUI catches what an extension throws, and logs it.
-        if message.type in ("error", "warning") and "int8-attention/" in message.text + message.location["url"]:
+        # ComfyUI catches what an extension throws, and logs it. A refused prompt only passes through our code.
+        ours = "int8-attention/" in message.text + message.location["url"]
+        if message.type in ("error", "warning") and ours and not message.text.startswith("PromptExecutionError"):
             self.errors.append(message.text)
 
     def open(self):
@@ -47,10 +53,23 @@ class Editor:
         self.page.wait_for_function("!app.extensionManager.spinner")
 
     def load(self, workflow, name="test"):
-        self.page.evaluate("([workflow, name]) => app.loadGraphData(workflow, true, true, name)", [workflow, name])
+        load = "async ([workflow, name]) => void (await app.loadGraphData(workflow, true, true, name))"
+        self.page.evaluate(load, [workflow, name])
 
-    def clear(self):
-        self.load({"version": 0.4, "nodes": [], "links": [], "last_node_id": 0, "last_link_id": 0})
+    def switch_to(self, name):
+        self.page.locator(".workflow-tab", has_text=name).click()
+        self.page.wait_for_function("name => app.extensionManager.workflow.activeWorkflow.filename === name", arg=name)
+
+    def command(self, name):
+        self.page.evaluate("async (name) => void (await app.extensionManager.command.execute(name))", name)
+
+    def remember(self):
+        """Makes an undo step of what `add` and `set` changed, as the end of a click does."""
+        self.page.evaluate("app.extensionManager.workflow.activeWorkflow.changeTracker.captureCanvasState()")
+
+    def clear(self, name="test"):
+        self.load({"version": 0.4, "nodes": [], "links": [], "last_node_id": 0, "last_link_id": 0}, name)
+        self.page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
         # Makes the graph's coordinates the page's.
         self.page.evaluate("app.canvas.ds.scale = 1; app.canvas.ds.offset = [0, 0]; app.canvas.setDirty(true, true)")
 
@@ -73,7 +92,8 @@ class Editor:
             """([id, inputs]) => {
                 const node = app.graph.getNodeById(id);
                 for (const [name, value] of Object.entries(inputs)) {
-                    if (!Array.isArray(value)) node.widgets.find((widget) => widget.name === name).value = value;
+                    if (name === "bypassed") node.mode = value ? 4 : 0;
+                    else if (!Array.isArray(value)) node.widgets.find((widget) => widget.name === name).value = value;
                     else if (!app.graph.getNodeById(value[0]).connect(value[1], node, name)) throw new Error(name);
                 }
             }""",
@@ -120,7 +140,7 @@ class Editor:
                     app.api.addEventListener(name, (event) => (window.outcome = [name, event.detail]), { once: true });
             }"""
         )
-        self.page.get_by_test_id("queue-button").click()
+        self.command("Comfy.QueuePrompt")
 
     def finish(self):
         return self.page.wait_for_function("window.outcome", polling=100).json_value()

@@ -1,4 +1,5 @@
 import pytest
+from host.server import serve
 
 
 # While Playwright runs, this thread has an event loop, and asyncio.run fails in other modules' tests.
@@ -13,3 +14,13 @@ def browser():
             pytest.skip("needs Chromium: install it, or run `playwright install chromium`")
         yield chromium
         chromium.close()
+
+
+@pytest.fixture(scope="session")
+def newer_server(server_base):
+    from host.editor import NEWER_FRONT_END
+
+    if not NEWER_FRONT_END.is_dir():
+        pytest.skip("needs the newer front end, which .ci/test.py installs")
+    with serve(server_base, "--front-end-root", NEWER_FRONT_END, "--cache-lru", "100") as running:
+        yield running

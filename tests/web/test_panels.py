@@ -1,8 +1,9 @@
-"""The panels in Chromium, against a real server, in both node renderers."""
+"""What the panels show in Chromium, against a real server, on both front ends and in both node renderers."""
 
 import itertools
 import json
 import re
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -11,105 +12,150 @@ pytest.importorskip("playwright", reason="the browser tests need playwright")
 
 from host.editor import Editor, expect
 
-PROMPTS = itertools.count(1000)
+NUMBERS = itertools.count(1000)
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
+WINDOWS = ["pinned-canvas", "pinned-vue", "newer-canvas", "newer-vue"]
+TIMED = ("summary", "steps", "int8_report")
 
 
-@pytest.fixture(scope="module", params=["canvas", "vue"])
-def window(browser, server, request):
-    window = Editor(browser, server, vue=request.param == "vue")
+@pytest.fixture(scope="module", params=WINDOWS)
+def window(browser, request):
+    server = request.getfixturevalue("server" if "pinned" in request.param else "newer_server")
+    window = Editor(browser, server, vue="vue" in request.param, height=900)
+    window.name = request.param
     yield window
     window.context.close()
 
 
 @pytest.fixture
 def editor(window):
-    window.clear()
+    window.tab = f"tab{next(NUMBERS)}"
+    window.clear(window.tab)
     window.errors.clear()
     yield window
     assert window.errors == []
 
 
-def sampling(editor):
-    """Out of sight: a tiny Wan, whose cross-attention is short, and inputs that no other test has sampled."""
+@contextmanager
+def held(editor):
+    """Queues the workflow, and keeps it in the middle of sampling."""
+    gate = editor.server.base / "gate"
+    gate.touch()
+    try:
+        editor.start()
+        expect(editor.panel("steps")).to_contain_text("Sampling: ")
+        yield
+    finally:
+        gate.unlink()
+
+
+def timed_graph(editor):
+    """A tiny Wan, whose cross-attention is short, with inputs that no other test has sampled."""
     loader = editor.add("UNETLoader", 0, 2000, unet_name="tiny_wan.safetensors")
-    text = editor.add("RandomConditioning", 400, 2000, seed=next(PROMPTS), control_after_generate="fixed")
+    model = editor.add("Gate", 0, 2200, model=(loader, 0)), 0
+    text = editor.add("RandomConditioning", 400, 2000, seed=next(NUMBERS), control_after_generate="fixed")
     empty = editor.add("EmptyHunyuanLatentVideo", 800, 2000, width=96, height=96, length=5)
     inputs = {"positive": (text, 0), "negative": (text, 0), "latent_image": (empty, 0)}
-    return (loader, 0), inputs | {"steps": 4, "cfg": 1, "seed": 1, "control_after_generate": "fixed"}
-
-
-def timed_graph(editor, add=None):
-    add = add or (lambda node_type, _, x, y: editor.add(node_type, x, y))
-    model, inputs = sampling(editor)
-    int8 = add("Int8Attention", "INT8 Attention", 250, 200)
-    timer = add("Int8StepTimer", "INT8 Step Timer", 680, 200)
-    report = add("Int8TimingReport", "INT8 Timing Report", 1130, 200)
-    sampler = editor.add("KSampler", 700, 680, model=(timer, 0), **inputs)
-    editor.set(int8, model=model, engine="reference", min_tokens=32)
-    editor.set(timer, model=(int8, 0))
-    editor.set(report, latent=(sampler, 0), timing=(timer, 1))
+    inputs |= {"steps": 4, "cfg": 1, "seed": 1, "control_after_generate": "fixed"}
+    int8 = editor.add("Int8Attention", 90, 160, model=model, engine="reference", min_tokens=32)
+    timer = editor.add("Int8StepTimer", 460, 160, model=(int8, 0))
+    sampler = editor.add("KSampler", 1200, 2000, model=(timer, 0), **inputs)
+    report = editor.add("Int8TimingReport", 1170, 160, latent=(sampler, 0), timing=(timer, 1))
+    editor.remember()
     return SimpleNamespace(int8=int8, timer=timer, sampler=sampler, report=report, model=model, inputs=inputs)
 
 
-def stored(workflow):
-    return {node["id"]: (node["type"], node.get("widgets_values"), node["properties"]) for node in workflow["nodes"]}
+def expect_labels(editor, label, names=TIMED):
+    for name in names:
+        expect(editor.panel(name).locator(".int8-badge")).to_have_text(label)
 
 
-def test_add_by_search_run_read_save_and_reload(editor):
-    graph = timed_graph(editor, lambda _, name, x, y: editor.add_by_search(name, x, y))
-    before, prompt = editor.export()
-    assert "int8_panel" not in json.dumps([before, prompt])
-    editor.run()
-
-    summary, steps, report = map(editor.panel, ("summary", "steps", "int8_report"))
-    expect(summary).to_contain_text("8 of 16 calls in INT8")
-    expect(summary.get_by_role("row").last).to_contain_text(re.compile("Declined: .*min_tokens"))
-    expect(steps.locator(".int8-bar")).to_have_count(4)
-    run = json.loads(editor.copied(report, "Copy as JSON"))["runs"][-1]
-    median = float(steps.locator("header strong").inner_text().split()[0])
-    assert median == pytest.approx(run["statistics"]["median_ms"], abs=0.51)
-    assert "| INT8 calls | 8 |" in editor.copied(report, "Copy as Markdown")
-    expect(editor.page.locator(".int8-badge:visible")).to_have_count(0)
-
-    name = f"saved-{next(PROMPTS)}"
-    saved = editor.save(name)
-    assert stored(saved) == stored(before)
-    assert stored(saved)[int(graph.timer)][1] == [False, "share"]
-    editor.open()
-    editor.load(saved, name)
-    assert editor.export()[1] == prompt
-    editor.run()
-    expect(report.locator(".int8-badge")).to_have_text("Replayed")
+def expect_steps(editor, steps, label=""):
+    """All three panels show a run of that many steps."""
+    expect(editor.panel("summary")).to_contain_text(f"{2 * steps} of {4 * steps} calls")
+    for name in TIMED[1:]:
+        expect(editor.panel(name).locator(".int8-bar")).to_have_count(steps)
+    expect_labels(editor, label)
 
 
-def test_old_figures_are_labelled_until_measured_again(editor):
+def expect_empty(editor):
+    editor.page.wait_for_timeout(400)  # time for a wrong result to appear
+    for name in TIMED:
+        expect(editor.panel(name).locator(".int8-hint")).to_be_visible()
+
+
+def test_a_result_stays_with_its_workflow_through_tabs_undo_cache_and_reload(editor):
     graph = timed_graph(editor)
-    badges = [editor.panel(name).locator(".int8-badge") for name in ("summary", "steps", "int8_report")]
+    before, prompt = editor.export()
     editor.run()
+    expect_steps(editor, 4)
+    assert "int8_panel" not in json.dumps(editor.export()) and editor.export()[1] == prompt
+
+    copy = f"copy{next(NUMBERS)}"
+    editor.load(before, copy)
+    expect_empty(editor)
+    editor.switch_to(editor.tab)
+    expect_steps(editor, 4)
+
+    editor.set(graph.sampler, steps=9)
+    editor.remember()
+    editor.command("Comfy.Undo")
+    editor.page.wait_for_function("id => app.graph.getNodeById(id)?.widgets[2].value === 4", arg=graph.sampler)
+    editor.set(graph.sampler, steps=5)
+    editor.remember()
+    with held(editor):
+        expect_labels(editor, "Earlier run", ["summary", "int8_report"])
+        editor.switch_to(copy)
+    assert editor.finish()[0] == "execution_success"
+    expect_empty(editor)
+    editor.switch_to(editor.tab)
+    expect_steps(editor, 5)
+
+    editor.page.wait_for_timeout(800)  # the editor saves its draft after a pause
+    editor.open()
+    expect_steps(editor, 5, "Earlier run")
     editor.run()
-    for badge, label in zip(badges, ("Earlier run", "Earlier run", "Replayed"), strict=True):
-        expect(badge).to_have_text(label)
-    editor.set(graph.timer, measure_every_run=True)
+    expect_steps(editor, 5, "Replayed")
+    report = editor.panel("int8_report")
+    assert json.loads(editor.copied(report, "Copy as JSON"))["runs"][-1]["replayed"]
+    assert "replayed from ComfyUI's cache" in editor.copied(report, "Copy as Markdown")
+
+    editor.set(graph.sampler, steps=4)  # not the latest that was sampled, and only the newer server's cache keeps it
     editor.run()
-    for badge in badges:
-        expect(badge).to_have_text("")
-
-    editor.load(editor.export()[0])  # as undo and a change of tab do
-    expect(editor.panel("steps").locator(".int8-bar")).to_have_count(4)
+    expect_steps(editor, 4, "Replayed" if "newer" in editor.name else "")
 
 
-def test_the_chart_is_live_and_shows_an_interrupt(editor):
-    editor.set(timed_graph(editor).sampler, steps=1000)
-    editor.start()
-    steps = editor.panel("steps")
-    try:
-        expect(steps).to_contain_text(re.compile(r"Sampling: [1-9]\d* of 1000 steps"))
-    finally:
+def test_several_samplers_then_a_cancelled_and_a_refused_run(editor):
+    graph = timed_graph(editor)
+    schedule = editor.add("Int8Schedule", 820, 160, scales="1, 0.9")
+    editor.set(graph.int8, schedule=(schedule, 0), timestep_scales=True)
+    second = editor.add("KSampler", 1600, 2000, model=(graph.timer, 0), **graph.inputs | {"steps": 3})
+    editor.add("Int8Compare", 560, 530, reference=(graph.sampler, 0), candidate=(second, 0))
+    editor.run()
+
+    steps, curve, compare = map(editor.panel, ("steps", "int8_schedule", "int8_compare"))
+    for sampler, count in ((second, 3), (graph.sampler, 4)):
+        steps.get_by_role("button", name=f"Sampler #{sampler}").click()
+        expect(steps.locator(".int8-bar")).to_have_count(count)
+    first, last = (1 - float(y) for y in re.findall(r"V([\d.]+)", curve.locator(".int8-curve").get_attribute("d")))
+    assert last / first == pytest.approx(0.9)
+    expect(compare.locator("figcaption")).to_have_text(["Reference", "Candidate", "Difference x10"])
+    expect(compare.locator("img").first).to_have_js_property("naturalWidth", 3 * 12)
+
+    editor.set(second, seed=2)
+    with held(editor):
         editor.server.request("/interrupt", {})
-    assert editor.finish()[0] == "execution_interrupted"
-    expect(steps).to_contain_text("Stopped before the end")
-    assert 0 < steps.locator(".int8-bar").count() < 1000
+        assert editor.finish()[0] == "execution_interrupted"
+    expect(steps.get_by_role("button", name="replayed")).to_have_count(1)
+    expect_labels(editor, "Partial", ["steps"])
+    expect_labels(editor, "Earlier run", ["summary", "int8_schedule", "int8_compare", "int8_report"])
+
+    editor.set(schedule, scales=f"1, {MARKUP}")
+    editor.start()
+    expect(curve).to_contain_text('scales: entry 2, "<img", is not a number')
+    expect_labels(editor, "Earlier run, partial", ["steps"])
+    expect_labels(editor, "Earlier run", ["summary", "int8_compare"])
+    editor.page.keyboard.press("Escape")
 
 
 def test_panels_inside_a_subgraph(editor):
@@ -126,66 +172,50 @@ def test_panels_inside_a_subgraph(editor):
         }""",
         outer,
     )
-    expect(editor.panel("summary")).to_contain_text("8 of 16 calls")
-    expect(editor.panel("steps").locator(".int8-bar")).to_have_count(4)
-    report = editor.panel("int8_report")
-    run = json.loads(editor.copied(report, "Copy as JSON"))["runs"][-1]
-    assert run["sampler_node"].startswith(f"{outer}:") and len(run["step_ms"]) == 4
+    expect_steps(editor, 4)
 
 
-def test_schedule_calibration_and_comparison(editor):
-    model, inputs = sampling(editor)
-    calibrate = editor.add("Int8Calibrate", 100, 150, model=model, engine="reference", **inputs)
-    schedule = editor.add("Int8Schedule", 560, 150, scales="1, 0.5")
-    int8 = editor.add("Int8Attention", 0, 2400, model=model, engine="reference", timestep_scales=True)
-    editor.set(int8, schedule=(schedule, 0))
-    sampler = editor.add("KSampler", 400, 2400, model=(int8, 0), **inputs)
-    editor.add("Int8Compare", 1020, 150, reference=(calibrate, 2), candidate=(sampler, 0))
-    editor.run()
-
-    curve = editor.panel("int8_schedule").locator(".int8-curve").get_attribute("d")
-    first, second = (1 - float(y) for y in re.findall(r"V([\d.]+)", curve))
-    assert second / first == pytest.approx(0.5)
-    heat_map = editor.panel("calibration")
-    expect(heat_map.locator(".int8-map i")).to_have_count(4 * 2)
-    expect(heat_map.locator(".int8-map i").last).to_have_attribute("title", re.compile(r"Block 1, .* error [\d.]+%"))
-    expect(editor.panel("int8_compare")).to_contain_text(re.compile(r"PSNR\d+\.\d\d dB"))
-
-    editor.set(schedule, scales=editor.copied(heat_map, "Copy profile"))
-    editor.run()
-    expect(editor.panel("int8_schedule")).to_contain_text("Lowest scale of any block")
-
-
-def test_a_panel_follows_its_nodes_size_and_the_theme(editor):
-    graph = timed_graph(editor)
-    editor.run()
-    steps = editor.panel("steps")
-    plot = steps.locator(".int8-plot")
-    before = plot.bounding_box()
-    editor.drag_corner(graph.timer, 80, 120)
-    editor.page.wait_for_function(
-        "([plot, height]) => plot.offsetHeight > height + 60", arg=[plot.element_handle(), before["height"]]
-    )
-    assert plot.bounding_box()["width"] == pytest.approx(before["width"] + 80, abs=12)
-
-    def brightness(name):
-        colour = steps.evaluate("(panel, name) => getComputedStyle(panel)[name]", name)
-        return sum(map(float, re.findall(r"[\d.]+", colour)[:3])) / 3
-
-    assert brightness("color") > brightness("backgroundColor") + 120
-    editor.page.evaluate("app.extensionManager.setting.set('Comfy.ColorPalette', 'light')")
-    try:
-        expect(editor.page.locator(".dark-theme")).to_have_count(0)
-        assert brightness("backgroundColor") > brightness("color") + 120
-    finally:
-        editor.page.evaluate("app.extensionManager.setting.set('Comfy.ColorPalette', 'dark')")
-
-
-def test_text_stays_text(editor):
+def test_a_panel_follows_size_and_theme_and_text_stays_text(editor):
     node = editor.add("Int8Benchmark", 200, 200)
     table = {"title": MARKUP, "columns": [MARKUP], "rows": [[MARKUP]], "highlight": []}
-    data = {"title": MARKUP, "passed": True, "tables": [table], "notes": [MARKUP], "markdown": "", "json": ""}
-    editor.page.evaluate("([id, data]) => app.graph.getNodeById(id).onExecuted({int8_benchmark: [data]})", [node, data])
+    data = {"title": MARKUP, "advice": [MARKUP], "machine": MARKUP, "tables": [table], "notes": [MARKUP]}
+    editor.page.evaluate(
+        """async ([node, data]) => {
+            const { ledger, shownWorkflow } = await import("/extensions/int8-attention/session.js");
+            const id = shownWorkflow();
+            ledger.queued(id, id, {}, {});
+            ledger.output(id, String(node), data);
+            ledger.ended(id, "done");
+        }""",
+        [node, data],
+    )
     panel = editor.panel("int8_benchmark")
-    expect(panel.get_by_text(MARKUP)).to_have_count(5)
+    expect(panel.get_by_text(MARKUP)).to_have_count(7)
     expect(panel.locator("img, b")).to_have_count(0)
+
+    before = panel.bounding_box()
+    editor.drag_corner(node, 80, 120)
+    editor.page.wait_for_function(
+        "([panel, height]) => panel.offsetHeight > height + 60", arg=[panel.element_handle(), before["height"]]
+    )
+    assert panel.bounding_box()["width"] == pytest.approx(before["width"] + 80, abs=12)
+
+    def contrast():
+        """The text's brightness less the background's, whatever notation the theme uses."""
+        return panel.evaluate(
+            """(panel) => {
+                const paint = new OffscreenCanvas(1, 1).getContext("2d");
+                const [text, ground] = ["color", "backgroundColor"].map((name) => {
+                    paint.reset();
+                    paint.fillStyle = getComputedStyle(panel)[name];
+                    paint.fillRect(0, 0, 1, 1);
+                    return paint.getImageData(0, 0, 1, 1).data[1];
+                });
+                return text - ground;
+            }"""
+        )
+
+    assert contrast() > 150
+    editor.page.evaluate("app.extensionManager.setting.set('Comfy.ColorPalette', 'light')")
+    expect(editor.page.locator(".dark-theme")).to_have_count(0)
+    assert contrast() < -150

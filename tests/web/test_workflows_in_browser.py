@@ -99,7 +99,8 @@ def test_the_card_check_runs_as_it_is(editor):
     editor.load(WORKFLOWS["int8_check_your_card"])
     editor.run()
     panel = editor.panel("int8_benchmark")
-    expect(panel.locator(".int8-marked").first).to_contain_text("PASS")
+    expect(panel.locator("header.int8-warning")).to_contain_text("INT8 cannot run here")
+    expect(panel).not_to_contain_text("PASS")
     assert json.loads(editor.copied(panel, "Copy as JSON"))["version"] == 1
 
 

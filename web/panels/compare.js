@@ -1,12 +1,25 @@
-import { caption, figures } from "../elements.js";
+import { api } from "../../../scripts/api.js";
+import { caption, element, figures } from "../elements.js";
+
+// The file holds the three pictures side by side, and each figure shows its third.
+function pictures({ image, aspect, labels }) {
+  const href = api.apiURL(`/view?${new URLSearchParams(image)}`);
+  const third = (label, index) =>
+    element(
+      "figure",
+      {},
+      element("figcaption", {}, label),
+      element("div", {}, element("img", { src: href, alt: label, draggable: false, style: `--third: ${index}; --aspect: ${aspect}` })),
+    );
+  return element("a", { class: "int8-pictures", href, target: "_blank", title: "Open at full size" }, ...labels.map(third));
+}
 
 export const compare = {
   output: "int8_compare",
-  width: 480,
-  height: 104,
-  // ComfyUI draws the picture below the panel. It needs room, and is what should grow with the node.
-  roomBelow: 220,
+  width: 520,
+  height: 290,
+  drawsImages: true,
   hint: "Connect two images or two latents, then run.",
 
-  render: (data) => ({ title: "Difference", body: [figures(data.rows), caption(data.caption)] }),
+  render: (data) => ({ title: data.title, body: [figures(data.rows), pictures(data), caption(data.caption)] }),
 };

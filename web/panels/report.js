@@ -4,16 +4,19 @@ import { caption, copyButtons, legend, note, table } from "../elements.js";
 export const report = {
   output: "int8_report",
   width: 420,
-  height: 540,
+  height: 420,
   hint: "Connect a timed sampler's latent and its timer, then run.",
 
-  render(data) {
+  render(fresh, { replayed }) {
+    // ComfyUI sends a cached node's output unchanged, so the report comes with its replayed form.
+    const data = replayed ? { ...fresh, ...fresh.if_replayed } : fresh;
     // The run itself is last, after its baseline.
     const kind = (run) => (run === data.series.at(-1) ? "int8-measured" : "int8-baseline");
     const series = data.series.map((run) => ({ ...run, kind: kind(run) }));
     return {
       title: data.title,
-      tone: series.length ? "" : "int8-warning",
+      tone: data.doubtful ? "int8-warning" : "",
+      label: data.label,
       body: [
         caption(data.subtitle),
         ...data.notes.map(note),

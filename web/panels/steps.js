@@ -1,20 +1,26 @@
 import { stepChart } from "../chart.js";
 import { figures } from "../elements.js";
-import { duration, percent, short } from "../format.js";
+import { count, duration, percent, short } from "../format.js";
 
-function heading({ status, step_ms, planned_steps, statistics }) {
-  if (status === "running") return { title: `Sampling: ${step_ms.length} of ${planned_steps} steps` };
-  if (status === "stopped") return { title: "Stopped before the end", tone: "int8-warning" };
+function heading({ status, step_ms, planned_steps, statistics }, running) {
+  if (status !== "done" && !(running && status === "running")) {
+    return { title: "Stopped before the end", tone: "int8-warning" };
+  }
+  if (status === "running") {
+    // Some samplers choose their own steps.
+    const hasTotal = planned_steps && planned_steps >= step_ms.length;
+    return { title: `Sampling: ${hasTotal ? `${step_ms.length} of ${planned_steps} steps` : count(step_ms.length, "step")}` };
+  }
   return { title: statistics ? `${duration(statistics.median_ms)} per step` : "No steps ran" };
 }
 
 export const steps = {
   event: "steps",
   width: 340,
-  height: 170,
+  height: 190,
   hint: "While sampling, this charts the time of each step.",
 
-  render(data) {
+  render(data, { running }) {
     const { statistics, attention } = data;
     const pairs = statistics && [
       ["Speed", `${short(statistics.steps_per_second)} it/s`],
@@ -22,7 +28,7 @@ export const steps = {
       ["Warm-up", duration(statistics.warmup_ms)],
       ["Attention", attention ? percent(attention.share) : "-"],
     ];
-    const chart = stepChart([{ step_ms: data.step_ms, kind: "int8-measured" }], data.planned_steps);
-    return { ...heading(data), body: [chart, pairs && figures(pairs)] };
+    const chart = stepChart([{ step_ms: data.step_ms, kind: "int8-measured" }], data.planned_steps ?? 1);
+    return { ...heading(data, running), body: [chart, pairs && figures(pairs)] };
   },
 };

@@ -10,6 +10,7 @@ function totals(groups, name) {
 
 export const summary = {
   event: "summary",
+  cumulative: true,
   width: 340,
   height: 112,
   hint: "After sampling, this shows which attention calls ran in INT8.",

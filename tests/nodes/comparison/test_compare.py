@@ -41,6 +41,14 @@ def test_known_differences_and_the_picture():
     assert result.worst_frame() == 1
 
 
+def test_frames_are_ranked_before_the_difference_is_amplified():
+    reference = torch.zeros(5, 12, 12, 3)
+    candidate = reference.clone()
+    candidate[1] += 0.04
+    candidate[3, :4] += 0.45
+    assert compare(reference, candidate, amplify=10).worst_frame() == 3
+
+
 def test_ssim_follows_its_definition():
     reference = noise(2, 18, 25, 3)
     candidate = 0.7 * reference + 0.2 * noise(2, 18, 25, 3, seed=1)
@@ -84,6 +92,7 @@ def test_a_difference_in_a_channel_that_is_not_drawn_still_shows():
         (noise(1, 8, 8, 3), latent(noise(1, 8, 8, 3)), "two images or two latents"),
         (noise(0, 8, 8, 3), noise(0, 8, 8, 3), "reference is empty"),
         (noise(1, 2, 2, 3), torch.full((1, 2, 2, 3), math.nan), "candidate has 12 values that are NaN"),
+        (noise(1, 1, 1, 1), torch.full((1, 1, 1, 1), math.nan), "candidate has 1 value that is NaN"),
     ],
 )
 def test_what_cannot_be_compared_is_named(reference, candidate, message):
@@ -100,6 +109,8 @@ def test_the_node_previews_the_frame_that_differs_most(comfy):
     assert len(picture) == 4 and f"PSNR: {psnr:.2f} dB" in text and 0 < ssim < 1
     assert (mean, maximum) == pytest.approx((0.025, 0.1), 1e-4)
     assert "(3 of 4)" in output.ui["int8_compare"][0]["caption"]
+    (same,) = comfy.execute("Int8Compare", reference=reference, candidate=reference).ui["int8_compare"]
+    assert (same["title"], same["caption"]) == ("Identical", "")
     assert [(comfy.base / "temp" / image["filename"]).is_file() for image in output.ui["images"]] == [True]
 
 

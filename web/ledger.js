@@ -1,0 +1,136 @@
+// Every result that the page has seen, filed under its prompt. Panels hold no state: they show what `view` returns.
+//
+// A result is {node, source, data, replayed}: `node` shows it, and it was made while `source` ran, which is the node
+// itself or a sampler. A prompt's events can arrive before the page knows whose prompt it is, so nothing here assumes
+// an order between `queued` and the rest.
+
+const PER_WORKFLOW = 12;
+const IN_ALL = 120;
+
+function hash(text) {
+  let value = 0;
+  for (const character of text) value = (value * 65599 + character.codePointAt(0)) % 137438953447;
+  return value;
+}
+
+// For each node, a number that changes with its inputs and with those of every node upstream, as its cache key does.
+function signatures(nodes) {
+  const known = {};
+  function sign(id) {
+    if (id in known || !nodes[id]) return known[id];
+    known[id] = null; // the server refuses a cycle
+    const inputs = Object.entries(nodes[id].inputs ?? {}).map(([name, value]) =>
+      Array.isArray(value) ? [name, sign(value[0]), value[1]] : [name, value],
+    );
+    return (known[id] = hash(JSON.stringify([id, nodes[id].class_type, inputs])));
+  }
+  Object.keys(nodes).forEach(sign);
+  return known;
+}
+
+function labelOf(prompt, latest, results) {
+  const replayed = results.filter((result) => result.replayed).length;
+  const watched = results.some((result) => result.live && !result.replayed);
+  const stopped = prompt.status === "stopped";
+  if (prompt !== latest || prompt.restored) return stopped && watched ? "Earlier run, partial" : "Earlier run";
+  if (replayed === results.length) return stopped ? "Earlier run" : "Replayed";
+  if (watched && prompt.status !== "done") return stopped ? "Partial" : "Running";
+  return replayed ? "Partly replayed" : "";
+}
+
+export class Ledger {
+  // `prompts` is what an earlier page left behind. One that is still running comes back to life with its next event.
+  constructor(prompts = []) {
+    this.prompts = prompts;
+    for (const prompt of prompts) prompt.restored = prompt.status === "done" || prompt.status === "stopped";
+    this.stopAll();
+  }
+
+  queued(id, workflow, nodes, errors) {
+    const prompt = Object.assign(this.#find(id), { workflow, signatures: signatures(nodes) });
+    Object.assign(prompt.errors, errors);
+    this.#replay(prompt);
+  }
+
+  started(id) {
+    const prompt = this.#find(id);
+    this.stopAll();
+    prompt.status = "running";
+    this.prompts = [...this.prompts.filter((other) => other !== prompt), prompt];
+    this.#forgetOld();
+  }
+
+  cached(id, nodes) {
+    const prompt = Object.assign(this.#find(id), { cached: nodes });
+    this.#replay(prompt);
+  }
+
+  // The event names no prompt, but the server runs one at a time.
+  executing(node) {
+    const prompt = this.prompts.findLast((each) => each.status === "running");
+    if (prompt && node) Object.assign(prompt, { executing: node, cached: prompt.cached.filter((id) => id !== node) });
+  }
+
+  live(id, node, data) {
+    const prompt = Object.assign(this.#find(id), { status: "running" });
+    this.#file(prompt, { node, source: prompt.executing ?? node, data, live: true, replayed: false });
+  }
+
+  output(id, node, data) {
+    const prompt = this.#find(id);
+    this.#file(prompt, { node, source: node, data, live: false, replayed: prompt.cached.includes(node) });
+  }
+
+  ended(id, status, errors) {
+    Object.assign(Object.assign(this.#find(id), { status }).errors, errors);
+  }
+
+  stopAll() {
+    for (const prompt of this.prompts) if (prompt.status === "running") prompt.status = "stopped";
+  }
+
+  // What a node shows. It has several `ids` if its subgraph is used more than once.
+  view(workflow, ids) {
+    const own = this.prompts.filter((prompt) => prompt.workflow === workflow);
+    const error = ids.map((id) => own.at(-1)?.errors[id]).find(Boolean);
+    if (error) return { error, results: [] };
+
+    const begun = own.filter((prompt) => prompt.status !== "queued");
+    const latest = begun.find((prompt) => prompt.status === "running") ?? begun.at(-1);
+    const isOwn = (result) => ids.includes(result.node);
+    const prompt = begun.findLast((each) => each.results.some(isOwn));
+    if (!prompt) return { results: [], idle: latest?.status === "done" && ids.some((id) => id in latest.signatures) };
+    const results = prompt.results.filter(isOwn);
+    return { results, label: labelOf(prompt, latest, results), running: prompt.status === "running" };
+  }
+
+  #find(id) {
+    let prompt = this.prompts.find((each) => each.id === id);
+    if (!prompt) this.prompts.push((prompt = { id, status: "queued", signatures: {}, cached: [], results: [], errors: {} }));
+    return prompt;
+  }
+
+  #file(prompt, result) {
+    const others = prompt.results.filter(({ node, source }) => node !== result.node || source !== result.source);
+    prompt.results = [...others, { ...result, origin: result.origin ?? prompt.id }];
+  }
+
+  // A cached sampler sends nothing, so its results are taken from the last prompt that had it with the same inputs.
+  #replay(prompt) {
+    for (const source of prompt.cached) {
+      const isFromSource = (result) => result.source === source;
+      if (!(source in prompt.signatures) || prompt.results.some(isFromSource)) continue;
+      const earlier = this.prompts.findLast(
+        (each) => each.signatures[source] === prompt.signatures[source] && each.results.some(isFromSource),
+      );
+      for (const result of earlier?.results.filter(isFromSource) ?? []) this.#file(prompt, { ...result, replayed: true });
+    }
+  }
+
+  #forgetOld() {
+    const begun = this.prompts.filter((prompt) => prompt.status !== "queued");
+    const recent = Object.values(Object.groupBy(begun, (prompt) => prompt.workflow)).flatMap((own) => own.slice(-PER_WORKFLOW));
+    const kept = new Set(begun.filter((prompt) => recent.includes(prompt)).slice(-IN_ALL));
+    this.prompts = this.prompts.filter((prompt) => prompt.status === "queued" || kept.has(prompt));
+  }
+}

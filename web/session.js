@@ -1,0 +1,100 @@
+// Feeds the ledger from the server's events, says which workflow a prompt belongs to, and outlasts a reload.
+
+import { api } from "../../scripts/api.js";
+import { app } from "../../scripts/app.js";
+import { Ledger } from "./ledger.js";
+
+const STORAGE_KEY = "int8_attention.results.1";
+
+const left = JSON.parse(sessionStorage.getItem(STORAGE_KEY)) ?? { tabs: {}, prompts: [] };
+sessionStorage.removeItem(STORAGE_KEY);
+export const ledger = new Ledger(left.prompts);
+
+const tabNames = new WeakMap();
+const tabs = () => app.extensionManager.workflow;
+const newName = () => Math.random().toString(36).slice(2);
+
+// Copies of a file share a graph id, and a tab can be loaded with another graph, so it takes both to name a workflow.
+function nameOf(tab, graphId) {
+  if (!tab) return graphId;
+  if (!tabNames.has(tab)) {
+    tabNames.set(tab, left.tabs[tab.path] ?? newName());
+    delete left.tabs[tab.path];
+  }
+  return `${tabNames.get(tab)}/${graphId}`;
+}
+
+export const rootGraph = () => app.rootGraph ?? app.graph;
+export const shownWorkflow = () => nameOf(tabs().activeWorkflow, rootGraph().id);
+
+// The messages of our own validation, by node. ComfyUI puts the input's name before each.
+function refusals(response) {
+  const messages = Object.entries(response?.node_errors ?? {}).map(([node, { errors }]) => {
+    const refusal = errors.find(({ type }) => type === "custom_validation_failed");
+    return [node, refusal?.details.replace(/^(\w+) - (\1: )?/, "$1: ")];
+  });
+  return Object.fromEntries(messages);
+}
+
+function watchQueue(changed) {
+  const queuePrompt = api.queuePrompt;
+  api.queuePrompt = async function (number, prompt, ...rest) {
+    // A batch goes on being queued after a change of tab.
+    const { activeWorkflow, openWorkflows } = tabs();
+    const graphId = prompt.workflow?.id;
+    const tab = [activeWorkflow, ...openWorkflows].find((each) => each?.activeState?.id === graphId) ?? activeWorkflow;
+    const workflow = nameOf(tab, graphId);
+    try {
+      const response = await queuePrompt.call(this, number, prompt, ...rest);
+      if (response?.prompt_id) ledger.queued(response.prompt_id, workflow, prompt.output, refusals(response));
+      return response;
+    } catch (error) {
+      const id = newName();
+      ledger.queued(id, workflow, {}, refusals(error?.response));
+      ledger.ended(id, "stopped");
+      throw error;
+    } finally {
+      changed();
+    }
+  };
+}
+
+function saveForReload() {
+  const named = tabs().openWorkflows.filter((tab) => tabNames.has(tab));
+  const names = { ...left.tabs, ...Object.fromEntries(named.map((tab) => [tab.path, tabNames.get(tab)])) };
+  // The storage is small, and results make up nearly all of it: the oldest go until the rest fit.
+  for (let count = ledger.prompts.length; count; count >>= 1) {
+    try {
+      return sessionStorage.setItem(STORAGE_KEY, JSON.stringify({ tabs: names, prompts: ledger.prompts.slice(-count) }));
+    } catch {}
+  }
+}
+
+// `changed` is called whenever the ledger has something new.
+export function listen(views, changed) {
+  const listeners = {
+    execution_start: ({ prompt_id }) => ledger.started(prompt_id),
+    execution_cached: ({ prompt_id, nodes }) => ledger.cached(prompt_id, nodes),
+    executing: (node) => ledger.executing(node),
+    execution_success: ({ prompt_id }) => ledger.ended(prompt_id, "done"),
+    execution_interrupted: ({ prompt_id }) => ledger.ended(prompt_id, "stopped"),
+    execution_error: (error) => ledger.ended(error.prompt_id, "stopped", { [error.node_id]: error.exception_message }),
+    // Without a queue, or a server, nothing is running, even if its last event never came.
+    status: (status) => status?.exec_info?.queue_remaining || ledger.stopAll(),
+    executed({ prompt_id, node, display_node, output }) {
+      const data = views.map((view) => output?.[view.output]?.at(-1)).find(Boolean);
+      if (data) ledger.output(prompt_id, display_node ?? node, data);
+    },
+  };
+  for (const { event } of views.filter((view) => view.event)) {
+    listeners[`int8_attention.${event}`] = (data) => ledger.live(data.prompt_id, data.node, data);
+  }
+  for (const [name, listener] of Object.entries(listeners)) {
+    api.addEventListener(name, ({ detail }) => {
+      listener(detail);
+      changed();
+    });
+  }
+  watchQueue(changed);
+  window.addEventListener("pagehide", saveForReload);
+}
