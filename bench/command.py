@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import sys
 import time
 from pathlib import Path
 
@@ -15,22 +14,20 @@ from .problem import DTYPES
 from .results import Results, passed
 from .runner import DEFAULT_ROUNDS, Benchmark
 from .sources import load_kernel
+from .terminal import INTERRUPTED, choose_card, clear_progress, count, show_progress
 from .trial import DeviceLost
-
-INTERRUPTED = 130
-BAR_WIDTH = 24
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     names = ", ".join([*shapes.GROUPS, *shapes.SHAPES])
     add("shapes", nargs="*", default=["flux"], help=f"{names}, or sizes such as 1x24x4096x128 (default: flux)")
-    add("--sweep", nargs="*", type=_count, metavar="TOKENS", help="also run the first shape at these lengths")
+    add("--sweep", nargs="*", type=count, metavar="TOKENS", help="also run the first shape at these lengths")
     add("--dtype", nargs="+", choices=DTYPES, default=["bf16"], help="default: bf16")
     add("--variants", nargs="+", default=["fast", "accurate"], metavar="NAME", help="such as fast or fast@sm_89")
     add("--peers", nargs="*", choices=peers.PEERS, default=peers.PEERS, metavar="NAME", help=", ".join(peers.PEERS))
-    add("--rounds", type=_count, default=DEFAULT_ROUNDS, help="timed rounds for each shape (default: %(default)s)")
-    add("--seconds", type=_count, default=math.inf, help="time budget: fewer rounds first, then fewer shapes")
+    add("--rounds", type=count, default=DEFAULT_ROUNDS, help="timed rounds for each shape (default: %(default)s)")
+    add("--seconds", type=count, default=math.inf, help="time budget: fewer rounds first, then fewer shapes")
     add("--device", type=int, default=0, help="index of the GPU (default: 0)")
     add("--kernel", metavar="SOURCE", help="load our kernel through `kernels`, from a folder or a Hub id")
     add("--trust-remote-code", action="store_true", help="let --kernel run the code of any Hub publisher")
@@ -45,10 +42,10 @@ def run(arguments: argparse.Namespace) -> int:
     print(tables.heading(results), flush=True)
     rows, stopped = [], 0
     try:
-        for row in benchmark.run(results, _show_progress):
+        for row in benchmark.run(results, show_progress):
             output.save(results, folder)
             rows.append(row)
-            _clear_progress()
+            clear_progress()
             print("\n" + tables.plain(tables.shape_table(row, results.baseline, tables.TERMINAL)), flush=True)
     except KeyboardInterrupt:
         stopped = INTERRUPTED
@@ -56,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
     except DeviceLost as error:
         stopped = 1
         results.notes.append(f"{error}. CUDA cannot go on in this process: run the other shapes again without it.")
-    _clear_progress()
+    clear_progress()
     output.save(results, folder)
     for table in tables.overview(results):
         print("\n" + tables.plain(table))
@@ -70,10 +67,7 @@ def _prepare(arguments: argparse.Namespace) -> tuple[Benchmark, Results]:
     chosen = shapes.select(arguments.shapes)
     if arguments.sweep is not None:
         chosen += [chosen[0].at_length(tokens) for tokens in arguments.sweep or shapes.SWEEP_LENGTHS]
-    cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if cards and not 0 <= arguments.device < cards:
-        raise ValueError(f"--device is {arguments.device}, and this machine's GPUs are numbered 0 to {cards - 1}.")
-    device = torch.device("cuda", arguments.device if cards else 0)
+    device = choose_card(arguments.device)
     kernel = load_kernel(arguments.kernel, arguments.trust_remote_code)
     if arguments.cache:
         kernel.set_cache_directory(arguments.cache)
@@ -86,22 +80,3 @@ def _prepare(arguments: argparse.Namespace) -> tuple[Benchmark, Results]:
             found, results.absent = peers.load(arguments.peers)
         benchmark.peers += found
     return benchmark, results
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
-    return int(text)
-
-
-def _show_progress(share: float, activity: str) -> None:
-    _status_line(f"[{'#' * round(share * BAR_WIDTH):.<{BAR_WIDTH}}] {share:4.0%} {activity}")
-
-
-def _clear_progress() -> None:
-    _status_line("")
-
-
-def _status_line(text: str) -> None:
-    if sys.stderr.isatty():
-        print(f"\r{text:79.79}\r", end="", file=sys.stderr, flush=True)

@@ -1,6 +1,6 @@
 """A kernel as the benchmark sees it, and our own variants."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import ModuleType
@@ -49,16 +49,17 @@ class Variant:
 
 def variants(kernel: ModuleType, names: Iterable[str]) -> list[Variant]:
     """Read names such as "fast" and "accurate@sm_89"."""
-    chosen = []
-    for name in dict.fromkeys(names):
-        precision, forced, target = name.partition("@")
-        if precision not in kernel.PRECISIONS or (forced and target not in kernel.TARGETS):
-            raise ValueError(
-                f"Unknown variant {name!r}. Write PRECISION or PRECISION@TARGET, with a precision from "
-                f"{', '.join(kernel.PRECISIONS)} and a target from {', '.join(kernel.TARGETS)}."
-            )
-        chosen.append(Variant(kernel, precision, target or None))
-    return chosen
+    return [Variant(kernel, *read_variant(name, kernel.PRECISIONS, kernel.TARGETS)) for name in dict.fromkeys(names)]
+
+
+def read_variant(name: str, settings: Sequence[str], targets: Sequence[str]) -> tuple[str, str | None]:
+    setting, forced, target = name.partition("@")
+    if setting not in settings or (forced and target not in targets):
+        raise ValueError(
+            f"Unknown variant {name!r}. Write one of {', '.join(settings)}, alone or followed by @ and a target "
+            f"from {', '.join(targets)}."
+        )
+    return setting, target or None
 
 
 def describe(error: Exception) -> str:

@@ -9,7 +9,7 @@ from matplotlib.ticker import NullLocator, StrMethodFormatter
 
 from .results import Cell, Results, Row
 
-OUR_COLOURS = ("#d62728", "#ff7f0e", "#e377c2", "#8c564b")
+OUR_COLOURS = ("#d62728", "#ff7f0e", "#e377c2", "#8c564b", "#f2b705", "#7f0000", "#ff9896", "#c2185b")
 PEER_COLOURS = ("#444444", "#1f77b4", "#2ca02c", "#aaaaaa", "#9467bd", "#17becf", "#bcbd22", "#0b3d91", "#98df8a")
 
 Colours = dict[str, str]
@@ -30,15 +30,20 @@ def save(results: Results, folder: Path) -> list[Path]:
         ("memory", _memory, [main] if any(cell.peak_bytes for cell in main.cells) else []),
     ):
         if data:
-            figure = Figure(figsize=(8, 4.5), dpi=110, layout="constrained")
-            axes = figure.subplots()
-            axes.spines[["top", "right"]].set_visible(False)
-            axes.grid(alpha=0.25)
-            axes.set_axisbelow(True)
+            figure, axes = new_figure()
             axes.set_title(f"{draw(axes, data, colours)}\n{results.machine['card']}", fontsize=11)
             paths.append(folder / f"{name}.png")
             figure.savefig(paths[-1])
     return paths
+
+
+def new_figure() -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(8, 4.5), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    axes.set_axisbelow(True)
+    return figure, axes
 
 
 def _timed(row: Row) -> list[Cell]:
@@ -78,7 +83,7 @@ def _throughput(axes: Axes, rows: list[Row], colours: Colours) -> str:
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set(xlabel="Tokens", ylabel="TOPS, quantization included", ylim=(0, None))
-    _legend(axes)
+    legend(axes)
     shape = rows[0].shape
     return f"Dense attention by length: {shape.heads} heads of {shape.head_dim}, batch {shape.batch}, {rows[0].dtype}"
 
@@ -100,7 +105,7 @@ def _speed_and_error(axes: Axes, rows: list[Row], colours: Colours) -> str:
             axes.scatter(*point, s=70, label=cell.name, color=colours[cell.name], marker=marker)
     axes.set(xlabel="Relative L2 error on Gaussian inputs, %", ylabel="TOPS", xscale="log", ylim=(0, None))
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
-    _legend(axes)
+    legend(axes)
     return f"Speed against error: {rows[0].title}"
 
 
@@ -113,5 +118,5 @@ def _memory(axes: Axes, rows: list[Row], colours: Colours) -> str:
     return f"Memory: {rows[0].title}"
 
 
-def _legend(axes: Axes) -> None:
+def legend(axes: Axes) -> None:
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)

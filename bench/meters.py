@@ -5,11 +5,35 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import torch
 
 Call = Callable[[], object]
 STAGE_CALLS = 5
+
+
+class Stopwatch:
+    """Adds up the time inside its `with` blocks, on the card's own timeline and with no wait, or on the CPU's clock."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        self._marks: list[Any] = []
+
+    def __enter__(self) -> None:
+        self._marks.append(torch.cuda.Event(enable_timing=True) if self._on_gpu else time.perf_counter())
+        if self._on_gpu:
+            self._marks[-1].record()
+
+    def __exit__(self, *_: object) -> None:
+        self.__enter__()
+
+    def total_ms(self) -> float:
+        spans = zip(self._marks[::2], self._marks[1::2], strict=True)
+        if not self._on_gpu:
+            return 1e3 * sum(end - start for start, end in spans)
+        torch.cuda.synchronize()
+        return sum(start.elapsed_time(end) for start, end in spans)
 
 
 def time_calls(call: Call, count: int, device: torch.device) -> tuple[float, float]:

@@ -29,10 +29,14 @@ def open_folder(folder: Path, fresh: Results) -> Results:
 
 
 def save(results: Results, folder: Path) -> None:
-    """Replace the JSON in one step, so that an interrupt never leaves half a file."""
-    partial = folder / f"{RESULTS_FILE}.partial"
-    partial.write_text(results.to_json(), encoding="utf-8")
-    partial.replace(folder / RESULTS_FILE)
+    replace_text(folder / RESULTS_FILE, results.to_json())
+
+
+def replace_text(path: Path, text: str) -> None:
+    """In one step, so that an interrupt never leaves half a file."""
+    partial = path.with_name(f"{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
 
 
 def render(results: Results, folder: Path) -> str:

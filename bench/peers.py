@@ -48,7 +48,7 @@ def _kitchen(name: str) -> Contender:
     return Contender(name, "dense", attention)
 
 
-def _kitchen_sol(name: str) -> Contender:
+def kitchen_sol(name: str, **options: float) -> Contender:
     from comfy_kitchen import sol_attn, sol_attn_is_available
 
     available = functools.cache(sol_attn_is_available)
@@ -58,7 +58,7 @@ def _kitchen_sol(name: str) -> Contender:
             raise Unsupported("it takes non-causal self-attention only")
         if not available(q.device, q.shape[3]):
             raise Unsupported("it is not built for this card and head dim")
-        return sol_attn(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
+        return sol_attn(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options).transpose(1, 2)
 
     return Contender(name, "approximate", attention)
 
@@ -100,18 +100,20 @@ PEERS: dict[str, Callable[[str], Contender]] = {
     "sdpa-efficient": functools.partial(_sdpa_backend, SDPBackend.EFFICIENT_ATTENTION),
     "flash3": _flash_attention_3,
     "kitchen": _kitchen,
-    "kitchen-sol": _kitchen_sol,
+    "kitchen-sol": kitchen_sol,
     "sage": _sage,
     "torch-compile": _compiled,
 }
 
 
-def load(names: Iterable[str]) -> tuple[list[Contender], dict[str, str]]:
+def load(
+    names: Iterable[str], known: dict[str, Callable[[str], Contender]] = PEERS
+) -> tuple[list[Contender], dict[str, str]]:
     """Those of the named peers that load on the current card, and the reason for each that does not."""
     found, absent = [], {}
     for name in dict.fromkeys(names):
         try:
-            found.append(PEERS[name](name))
+            found.append(known[name](name))
         except Exception as error:  # A binary built for another torch fails in many ways.
             # A missing name comes with its module's path, and results are meant to be shared.
             absent[name] = describe(error).removesuffix(f" ({getattr(error, 'path', '')})")

@@ -4,6 +4,7 @@ import numpy
 import torch
 
 from ..kernel import exact_attention
+from ..kernel.policy.probe import compare
 from .results import Errors
 from .shapes import Shape
 
@@ -43,6 +44,7 @@ class Problem:
             cosine=torch.cosine_similarity(got.flatten(), exact.flatten(), dim=0).item(),
             relative_l2=(difference.norm() / exact.norm()).item(),
             worst_head_l2=(difference.norm(dim=(2, 3)) / exact.norm(dim=(2, 3))).max().item(),
+            gain=compare(got, exact, self.v.mean(2, keepdim=True, dtype=torch.float32))[2].item(),
         )
 
 

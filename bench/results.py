@@ -26,6 +26,7 @@ class Errors:
     cosine: float
     relative_l2: float
     worst_head_l2: float
+    gain: float | None = None  # Results of release 0.1.0 have none.
 
 
 @dataclass

@@ -2,15 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from .results import Cell, Results, Row, passed
 
 BLANK = "-"
 STAGES = ("statistics", "quantize", "attention")
 
-BRIEF = ("ms", "TOPS", "Speed-up", "Error", "Check")
-TERMINAL = ("ms", "TOPS", "Speed-up", "Host us", "Memory/Q", "Error", "Check")
+BRIEF = ("ms", "TOPS", "Speed-up", "Error", "Gain", "Check")
+TERMINAL = ("ms", "TOPS", "Speed-up", "Host us", "Memory/Q", "Error", "Gain", "Check")
 FULL = (*TERMINAL, "Mean ms", "P95 ms", "Deviation", "Rounds", "Cosine", "Max abs", "Mean abs", "P99 abs")
+
+
+class Measured(Protocol):
+    machine: dict[str, str]
 
 
 @dataclass
@@ -55,16 +60,23 @@ def notes(results: Results) -> list[str]:
     ]
 
 
-def heading(results: Results) -> str:
+def heading(results: Measured) -> str:
     versions = (f"{name} {value}" for name, value in results.machine.items() if name != "card")
     return f"{results.machine['card']} | {', '.join(versions)}"
 
 
 def markdown(results: Results) -> str:
-    parts = ["# INT8 Attention benchmark", f"**{'PASS' if passed(results.rows) else 'FAIL'}** on {heading(results)}"]
-    if remarks := notes(results):
+    verdict = f"**{'PASS' if passed(results.rows) else 'FAIL'}** on {heading(results)}"
+    shapes = [shape_table(row, results.baseline, FULL) for row in results.rows]
+    return document("INT8 Attention benchmark", verdict, notes(results), overview(results) + shapes)
+
+
+def document(title: str, opening: str, remarks: list[str], tables: list[Table]) -> str:
+    """A Markdown report."""
+    parts = [f"# {title}", opening]
+    if remarks:
         parts.append("\n".join(f"- {remark}" for remark in remarks))
-    for table in overview(results) + [shape_table(row, results.baseline, FULL) for row in results.rows]:
+    for table in tables:
         lines = [table.columns, [":--"] + ["--:"] * (len(table.columns) - 1), *table.rows]
         parts += [f"## {table.title}", "\n".join(f"| {' | '.join(line)} |" for line in lines)]
     return "\n\n".join(parts) + "\n"
@@ -84,6 +96,7 @@ def _values(row: Row, cell: Cell, baseline: str) -> dict[str, str]:
     if errors := cell.errors:
         values |= {
             "Error": f"{errors.relative_l2:.2%}",
+            "Gain": BLANK if errors.gain is None else f"{errors.gain:.2%}",
             "Cosine": f"{errors.cosine:.5f}",
             "Max abs": f"{errors.max_abs:.1e}",
             "Mean abs": f"{errors.mean_abs:.1e}",

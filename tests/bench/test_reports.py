@@ -13,7 +13,7 @@ from int8_attention.bench.shapes import Shape
 
 
 def timed(name, kind, milliseconds, **more):
-    errors = Errors(0.004, 0.0003, 0.001, 0.9999, 0.0123, 0.02)
+    errors = Errors(0.004, 0.0003, 0.001, 0.9999, 0.0123, 0.02, 0.0007)
     return Cell(name, kind, "PASS", "", errors, Timing.of([milliseconds] * 3, [10, 20, 90]), 3_000_000, **more)
 
 
@@ -45,8 +45,8 @@ def test_timing_statistics():
 
 def test_a_shapes_table(results):
     table = tables.shape_table(results.rows[0], "sdpa", tables.TERMINAL)
-    assert table.rows[0] == ["int8-fast", "0.010", "400", "4.00x", "20", "1.50", "1.23%", "PASS"]
-    assert table.rows[1] == ["int8-accurate", "-", "-", "-", "-", "-", "-", "FAIL"]
+    assert table.rows[0] == ["int8-fast", "0.010", "400", "4.00x", "20", "1.50", "1.23%", "0.07%", "PASS"]
+    assert table.rows[1] == ["int8-accurate", *"-------", "FAIL"]
     assert table.highlight == [0, 1]
 
 

@@ -50,6 +50,15 @@ def test_right_results_pass(shape):
     assert sdpa.errors.relative_l2 < 0.005
 
 
+def test_gain_tells_bias_from_noise_of_the_same_size():
+    problem = Problem(select(["1x2x200x64"])[0], "fp16", CPU)
+    bias = 0.03 * (problem.exact - problem.v.float().mean(2, keepdim=True))
+    noise = bias.std() * torch.randn(bias.shape, generator=torch.Generator().manual_seed(1))
+    biased, noisy = problem.errors(problem.exact + bias), problem.errors(problem.exact + noise)
+    assert noisy.relative_l2 == pytest.approx(biased.relative_l2, rel=0.05)
+    assert biased.gain == pytest.approx(0.03, rel=0.01) and noisy.gain < 0.001
+
+
 def test_error_figures_of_a_known_difference():
     problem = Problem(select(["1x2x100x32"])[0], "fp16", CPU)
     output = problem.exact.clone()
@@ -118,7 +127,7 @@ def test_a_peer_that_fails_while_it_is_timed_keeps_no_speed():
     "reference", [lambda q, *_, **__: q, raising(RuntimeError()), raising(torch.OutOfMemoryError())]
 )
 def test_only_our_own_failure_fails_the_run(reference):
-    broken = types.SimpleNamespace(PRECISIONS=kernel.PRECISIONS, reference_attention=reference)
+    broken = types.SimpleNamespace(PRECISIONS=kernel.PRECISIONS, TARGETS=(), reference_attention=reference)
     assert not passed(run(ours=broken, rounds=1).rows)
     assert passed(run([Contender("peer", "dense", raising(RuntimeError()))], rounds=1).rows)
 
