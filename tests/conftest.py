@@ -19,6 +19,15 @@ from host import comfyui, models  # noqa: E402
 from host.fixtures import server, server_base  # noqa: E402, F401
 
 
+def pytest_addoption(parser):
+    parser.addoption("--release", action="store_true", help="compile the full matrix, and fail without ComfyUI")
+
+
+def pytest_configure(config):
+    if config.getoption("release") and comfyui.find() is None:
+        raise pytest.UsageError("A release must pass the node tests, and ComfyUI was not found: set COMFYUI_PATH.")
+
+
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:

@@ -9,7 +9,10 @@ permissions:
 
 jobs:
   publish:
-    runs-on: ubuntu-latest
+    # The checks fail unless the runner has a ComfyUI: see docs/publishing.md.
+    runs-on: ${{ vars.RELEASE_RUNNER || 'ubuntu-latest' }}
+    env:
+      COMFYUI_PATH: ${{ vars.COMFYUI_PATH }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -17,7 +20,7 @@ jobs:
           python-version: "3.12"
       # A published version can never be changed, so everything is checked first.
       - run: python .ci/check_release.py "$GITHUB_REF_NAME"
-      - run: bash .ci/run
+      - run: bash .ci/run --release
       - uses: Comfy-Org/publish-node-action@v1
         with:
           personal_access_token: ${{ secrets.REGISTRY_ACCESS_TOKEN }}

@@ -1,5 +1,6 @@
 """The archive that the Comfy Registry scans and ComfyUI Manager installs."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -79,3 +80,11 @@ def test_a_release_needs_its_tag_and_the_owners_values(tmp_path):
     assert refused.returncode == 1
     assert all(word in refused.stderr for word in ("v1.2.4", "PublisherId", "Repository"))
     assert check('urls.Repository = "somewhere"\n[tool.comfy]\nPublisherId = "someone"', "v1.2.3").returncode == 0
+
+
+def test_a_release_fails_without_comfyui(tmp_path):
+    assert "bash .ci/run --release" in (ROOT / ".github" / "workflows" / "publish.yml").read_text("utf-8")
+    command = [sys.executable, "-m", "pytest", "--release", "tests/delivery/test_imports.py"]
+    environment = os.environ | {"COMFYUI_PATH": str(tmp_path)}
+    run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert run.returncode != 0 and "ComfyUI was not found" in run.stderr
