@@ -1,28 +1,27 @@
 """The INT8 Attention node."""
 
-import logging
-from functools import partial
 from typing import Any
 
-import comfy.model_management
+from comfy.patcher_extension import WrappersMP
 from comfy_api.latest import io
 
+from .. import kernel
 from ..kernel import PRECISIONS
-from .host import CATEGORY, send
-from .patching import ScheduleLink, engine_input, min_tokens_input, pause_allocations, stock_is_flash, with_wrapper
-from .routing.blocks import BlockList, listed_blocks
-from .routing.noise import NoiseRange
-from .routing.router import Router, Settings
-from .routing.summary import summarize
+from ..kernel.policy import DEFAULT_MAX_ERROR, Settings
+from ..kernel.policy.block_list import BlockList
+from ..kernel.policy.engine import TOLERANCES
+from .host import CATEGORY, advanced
+from .patching import ScheduleLink, engine_input, min_tokens_input, stock_is_flash, with_wrapper
+from .sampling.hook import KEY
+from .sampling.patch import Patch
+from .sampling.sites import DEFAULT_WARM_UP, Timing
 from .schedules.profile import ModelId, Profile
 from .schedules.schedule import Schedule
 
-DEFAULT_MAX_ERROR = 0.1
-
-logger = logging.getLogger(__name__)
-
 
 class Int8Attention(io.ComfyNode):
+    kernel = kernel  # how other packs reach it: ComfyUI names our package after its folder
+
     @classmethod
     def define_schema(cls) -> io.Schema:
         fraction: dict[str, Any] = {"min": 0.0, "max": 1.0, "step": 0.001, "optional": True}
@@ -58,14 +57,14 @@ class Int8Attention(io.ComfyNode):
                     "exact_blocks",
                     default="",
                     optional=True,
-                    tooltip='Blocks that stay on stock attention, such as "0, 1, 38-39". '
+                    tooltip='Blocks that run on PyTorch\'s 16-bit attention, such as "0, 1, 38-39". '
                     "They count from 0 in the order that they run, and -1 is the last.",
                 ),
                 io.Float.Input(
                     "max_error",
                     default=DEFAULT_MAX_ERROR,
                     tooltip="A layer whose measured error in any head is over this (relative L2; 0.1 is 10%) moves to "
-                    '"accurate", then to stock attention, and its result is not used. 0 turns the guard off.',
+                    '"accurate", then to PyTorch\'s attention, and its result is not used. 0 turns the guard off.',
                     **fraction,
                 ),
                 io.Boolean.Input(
@@ -80,6 +79,49 @@ class Int8Attention(io.ComfyNode):
                     optional=True,
                     tooltip="From INT8 Schedule, INT8 Calibrate or INT8 Load Profile. Used when timestep_scales is on.",
                 ),
+                advanced(
+                    io.Boolean.Input(
+                        "include_exact_calls",
+                        default=False,
+                        optional=True,
+                        tooltip="Also run the calls for which the model asks for exact attention, such as Wan's image "
+                        "keys and all of SD 2 and Stable Audio. Keep the guard on with it.",
+                    )
+                ),
+                io.Combo.Input(
+                    "sparsity",
+                    options=["off", *TOLERANCES],
+                    default="off",
+                    optional=True,
+                    tooltip="For video: skips the parts of attention that matter least, wherever that is faster. "
+                    '"aggressive" skips more than "balanced", and moves further from the stock picture.',
+                ),
+                advanced(
+                    io.Float.Input(
+                        "sparse_warm_up",
+                        default=DEFAULT_WARM_UP,
+                        tooltip="This first part of the denoising range settles the composition, so it skips nothing "
+                        'and runs in "accurate". A sampler\'s first step always does.',
+                        **fraction,
+                    )
+                ),
+                advanced(
+                    io.Float.Input(
+                        "sparse_tolerance",
+                        default=0.0,
+                        tooltip="The error that skipping may add to a call (relative L2; 0.05 is 5%). "
+                        "0 uses the value of the sparsity setting.",
+                        **fraction,
+                    )
+                ),
+                advanced(
+                    io.Boolean.Input(
+                        "profile_scales",
+                        default=True,
+                        optional=True,
+                        tooltip="Off uses a calibrated profile's precisions, but keeps every scale at 1.",
+                    )
+                ),
             ],
             outputs=[io.Model.Output(tooltip="The model with INT8 attention.")],
             hidden=[io.Hidden.unique_id],
@@ -91,7 +133,7 @@ class Int8Attention(io.ComfyNode):
         try:
             BlockList.parse(str(exact_blocks or ""))  # None when it comes over a link
         except ValueError as error:
-            return str(error)
+            return str(error).removeprefix("exact_blocks: ")  # ComfyUI names the input itself
         return True
 
     @classmethod
@@ -107,49 +149,38 @@ class Int8Attention(io.ComfyNode):
         max_error: float = DEFAULT_MAX_ERROR,
         timestep_scales: bool = False,
         schedule: Schedule | None = None,
+        include_exact_calls: bool = False,
+        sparsity: str = "off",
+        sparse_warm_up: float = DEFAULT_WARM_UP,
+        sparse_tolerance: float = 0.0,
+        profile_scales: bool = True,
     ) -> io.NodeOutput:
         if start_percent > end_percent:
             raise ValueError(f"start_percent ({start_percent:g}) is after end_percent ({end_percent:g}).")
+        warnings = []
         if timestep_scales and schedule is None:
-            raise ValueError(
-                "timestep_scales is on, but there is no schedule. Connect INT8 Schedule, INT8 Calibrate or "
-                "INT8 Load Profile to the schedule input, or turn timestep_scales off."
+            warnings.append(
+                "timestep_scales is on, but there is no schedule, so every scale is 1. "
+                "Connect INT8 Schedule, INT8 Calibrate or INT8 Load Profile."
             )
-        notes = []
         if schedule and not timestep_scales:
             schedule = None
-            notes.append("The schedule was not used, because timestep_scales is off.")
+            warnings.append("The schedule was not used, because timestep_scales is off.")
+        if sparse_tolerance and sparsity == "off":
+            warnings.append("sparse_tolerance was not used, because sparsity is off.")
         if isinstance(schedule, Profile):
             schedule.check_model(ModelId.of(model.model))
-        blocks = BlockList.parse(exact_blocks)
-        settings = Settings(precision, min_tokens, engine, start_percent, end_percent, blocks, max_error, schedule)
-        return io.NodeOutput(with_wrapper(model, partial(_sample, settings, notes, cls.hidden.unique_id)))
-
-
-def _sample(settings: Settings, notes: list[str], node_id: str, executor: Any, *args: Any, **kwargs: Any) -> Any:
-    if getattr(comfy.model_management, "in_training", False):
-        logger.warning("INT8 Attention: 0 calls run in INT8 while training, because gradients are needed.")
-        return executor(*args, **kwargs)
-    guider = executor.class_obj
-    network = guider.model_patcher.model.diffusion_model
-    router = Router(
-        settings,
-        NoiseRange(guider.model_patcher.get_model_object("model_sampling")),  # a later node may have changed the shift
-        listed_blocks(network) if settings.exact_blocks.ranges else 0,
-        own_backends=settings.windowed and _names_backends(network),
-        stock_is_flash=stock_is_flash(),
-        pause_allocations=pause_allocations,
-    )
-    router.notes += notes
-    router.install(guider.model_options["transformer_options"])
-    result = executor(*args, **kwargs)
-    summary = summarize(router)
-    level = logging.INFO if summary["level"] == "ok" else logging.WARNING
-    logger.log(level, "INT8 Attention: %s", " ".join([summary["text"], *summary["notes"]]))
-    send("summary", node_id, summary)
-    return result
-
-
-def _names_backends(network: Any) -> bool:
-    """Whether the checkpoint chooses attention backends for its layers, as ComfyUI after 0.33 allows."""
-    return any(type(module).__name__ == "ComfyAttention" and module.function for module in network.modules())
+        settings = Settings(
+            precision,
+            min_tokens,
+            engine,
+            max_error=max_error,
+            include_exact_calls=include_exact_calls,
+            tolerance=0.0 if sparsity == "off" else sparse_tolerance or TOLERANCES[sparsity],
+            stock_is_flash=stock_is_flash(),
+        )
+        warm_up = sparse_warm_up if settings.tolerance else None
+        timing = Timing(start_percent, end_percent, warm_up, schedule, profile_scales)
+        earlier = model.wrappers.get(WrappersMP.OUTER_SAMPLE, {}).get(KEY, [])
+        patch = Patch(cls.hidden.unique_id, settings, BlockList.parse(exact_blocks), timing, warnings, earlier)
+        return io.NodeOutput(with_wrapper(model, patch))

@@ -7,9 +7,10 @@ from comfy_api.latest import io
 
 from nodes import common_ksampler  # ComfyUI's nodes.py
 
+from ..kernel.policy import Settings, find_blocks
 from .host import CATEGORY, send
-from .patching import ScheduleLink, engine_input, min_tokens_input, pause_allocations, stock_is_flash, with_wrapper
-from .routing.engine import Engine
+from .patching import ScheduleLink, engine_input, min_tokens_input, stock_is_flash, with_wrapper
+from .sampling.hook import Hook
 from .schedules.calibration import Calibrator
 from .schedules.heat_map import heat_map_data, heat_map_image
 from .schedules.profile import ModelId
@@ -84,16 +85,18 @@ class Int8Calibrate(io.ComfyNode):
         min_tokens: int,
         engine: str,
     ) -> io.NodeOutput:
+        blocks = find_blocks(model.get_model_object("diffusion_model"))
         calibrator = Calibrator(
-            Engine(engine, min_tokens, stock_is_flash()),
+            Settings(min_tokens=min_tokens, engine=engine, stock_is_flash=stock_is_flash()),
             ModelId.of(model.model),
+            len(blocks),
             error_budget,
             on_progress=lambda profile: send("calibration", cls.hidden.unique_id, heat_map_data(profile)),
-            pause_allocations=pause_allocations,
         )
 
         def watch(executor: Any, *args: Any, **kwargs: Any) -> Any:
-            calibrator.install(executor.class_obj.model_options["transformer_options"])
+            if obstacle := Hook(blocks, calibrator.tally, calibrator.model_call).install(executor.class_obj):
+                raise ValueError(f"There is nothing to calibrate: {obstacle}")
             return executor(*args, **kwargs)
 
         (latent,) = common_ksampler(

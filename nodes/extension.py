@@ -11,6 +11,7 @@ from .benchmark import Int8Benchmark
 from .calibrate import Int8Calibrate
 from .compare import Int8Compare
 from .profiles import Int8LoadProfile, Int8SaveProfile
+from .sampling.backend import register_backend
 from .schedule import Int8Schedule
 from .step_timer import Int8StepTimer
 from .timing_report import Int8TimingReport
@@ -32,4 +33,5 @@ class Int8AttentionExtension(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         # Not in on_load, which ComfyUI 0.3.64 never calls. ComfyUI keeps "__" folders out of reach of its web API.
         kernel.set_cache_directory(Path(folder_paths.get_user_directory()) / "__int8_attention")
+        register_backend()
         return NODES

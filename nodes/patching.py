@@ -1,7 +1,5 @@
 """What the attention, schedule and calibration nodes share: a way into a sampler run, and parts of their schemas."""
 
-import contextlib
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +9,9 @@ from comfy.patcher_extension import WrappersMP
 from comfy_api.latest import io
 from torch.nn.attention import SDPBackend
 
+from ..kernel.policy import ENGINES
 from .host import advanced
-from .routing.engine import ENGINES
-from .routing.hook import KEY
+from .sampling.hook import KEY
 
 ScheduleLink = io.Custom("INT8_SCHEDULE")
 
@@ -24,11 +22,6 @@ def with_wrapper(model: Any, wrapper: Callable[..., Any]) -> Any:
     clone.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY)
     clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, wrapper)
     return clone
-
-
-def pause_allocations() -> Any:
-    """Newer ComfyUI replays each block's allocations, and must be told of tensors that outlive the block."""
-    return getattr(sys.modules.get("comfy.model_prefetch"), "pause_malloc_graph", contextlib.nullcontext)()
 
 
 def stock_is_flash() -> bool:
@@ -61,6 +54,6 @@ def engine_input() -> Any:
             options=list(ENGINES),
             default="auto",
             tooltip='"auto" runs the CUDA kernel. "reference" does the same arithmetic slowly in plain PyTorch, '
-            "on any device and in fp32 too, to try a workflow without a supported GPU.",
+            "on any device, to try a workflow without a supported GPU.",
         )
     )

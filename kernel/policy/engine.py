@@ -17,6 +17,7 @@ from .call import Call
 from .route import Route
 
 ENGINES = ("auto", "reference")
+TOLERANCES = {"balanced": 0.03, "aggressive": 0.06}
 TYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 

@@ -6,16 +6,25 @@ from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ...kernel import PRECISIONS
-from ..routing.blocks import listed_blocks
+import torch
+
+from ...kernel.policy import LADDER
 from .scales import LARGEST, SMALLEST
 
 FORMAT = "int8-attention-profile"
 VERSION = 1
 MAX_BYTES = 4 << 20
-STOCK = "stock"
 KINDS = {dict: "an object", list: "a list", str: "text", int: "a whole number"}
-LADDER = (*PRECISIONS, STOCK)  # from the cheapest to the most exact
+
+
+def listed_blocks(network: torch.nn.Module) -> int:
+    """Part of a stored model's identity, so it must not change. It counts some modules that get no block number."""
+    return sum(
+        not isinstance(block, torch.nn.Sequential)
+        for name, module in network.named_modules()
+        if isinstance(module, torch.nn.ModuleList) and name.endswith(("blocks", "layers", "refiner"))
+        for block in module
+    )
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from comfy.patcher_extension import WrappersMP
 from comfy_execution.utils import get_executing_context
 
 from ..host import send
-from ..routing.hook import SLOT, TALLY
+from ..sampling.hook import SLOT, TALLY
+from ..sampling.layers import own_backends
 from .attention import AttentionSampler
 from .clock import clock_for
 from .history import RUNS, Run, Timer, checksum
@@ -80,7 +81,10 @@ def time_run(
     add_wrapper(guider, WrappersMP.PREDICT_NOISE, on_evaluation)
     options = extra_args["model_options"]["transformer_options"]
     if timer.attention != "off":
-        options[SLOT] = timed_override(recorder.attention, options.get(SLOT))
+        names_backends = any(holder.function for holder in own_backends(guider.inner_model.diffusion_model).values())
+        # Innermost, so that it times what every other node has put in the slot, and hides it from none of them.
+        wrappers = options.setdefault("wrappers", {}).setdefault(WrappersMP.APPLY_MODEL, {})
+        wrappers.setdefault(KEY, []).append(partial(time_attention, recorder.attention, names_backends))
     try:
         samples = executor(guider, sigmas, extra_args, on_step, noise, *args, **kwargs)
     except BaseException:  # an interrupt is no Exception
@@ -88,9 +92,28 @@ def time_run(
         show("stopped", recorder.timeline.known_ms)
         raise
     tally = options.get(TALLY)
-    figures.update(recorder.finish(), attention_mode=timer.attention, routing=tally.as_dict() if tally else None)
+    figures.update(recorder.finish(), attention_mode=timer.attention, routing=tally.calls() if tally else None)
     show("done", figures["step_ms"])
     return samples
+
+
+def time_attention(
+    sampler: AttentionSampler,
+    names_backends: bool,
+    executor: Any,
+    x: torch.Tensor,
+    t: torch.Tensor,
+    c_concat: Any,
+    c_crossattn: Any,
+    control: Any,
+    transformer_options: dict[str, Any],
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    previous = transformer_options.get(SLOT)
+    if previous or not names_backends:  # ComfyUI uses a checkpoint's own backends only while the slot is free
+        transformer_options = {**transformer_options, SLOT: timed_override(sampler, previous)}
+    return executor(x, t, c_concat, c_crossattn, control, transformer_options, *args, **kwargs)
 
 
 def timed_override(sampler: AttentionSampler, previous: Any) -> Callable[..., Any]:

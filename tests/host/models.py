@@ -54,15 +54,25 @@ def build(name, device="cpu", dtype=torch.float32, **settings):
     config = getattr(comfy.supported_models, family)({**defaults, **settings})
     config.set_inference_dtype(dtype, None)
     model = config.get_model({}, device=torch.device(device))
+    fill(model.diffusion_model, device)
+    return model
+
+
+def fill(network, device="cpu"):
+    """ComfyUI leaves the weights uninitialized."""
     generator = torch.Generator(device).manual_seed(0)
-    for key, weight in model.diffusion_model.named_parameters():
-        if key.endswith("modulation"):
+    for key, weight in network.named_parameters():
+        if key.endswith("modulation") or "scale_shift" in key:
             weight.data.normal_(std=0.3, generator=generator)
         elif weight.ndim > 1:
             weight.data.normal_(std=weight[0].numel() ** -0.5, generator=generator)
         else:
             weight.data.fill_(0 if key.endswith("bias") else 1)
-    return model
+    for key, buffer in network.named_buffers():
+        if key == "rope.inv_freq":
+            buffer.copy_(10000 ** -(torch.arange(len(buffer)) / len(buffer)))
+        elif key == "pos_embed":
+            buffer.zero_()
 
 
 def workload(name, sizes, dtype=None, **settings):

@@ -13,19 +13,28 @@ def patch(comfy, model, **widgets):
 
 def sample(comfy, work, sampling=None, model=None, **widgets):
     """The latent and the summary of one run through the node."""
-    latent = work.sample(patch(comfy, model or work.model, **widgets), **(sampling or {}))["samples"]
+    latent = stock(work, model=patch(comfy, model or work.model, **widgets), **(sampling or {}))
     return latent, comfy.last_event("summary")
 
 
+def with_override(model, make):
+    """A clone whose slot holds make(inner), where inner(backend, ...) is whatever held it before."""
+    clone = model.clone()
+    options = clone.model_options["transformer_options"]
+    options[SLOT] = make(options.get(SLOT) or (lambda backend, *args, **kwargs: backend(*args, **kwargs)))
+    return clone
+
+
 def stock(work, **sampling):
-    return work.sample(**sampling)["samples"]
+    latent = work.sample(**sampling)["samples"]
+    return torch.cat([part.flatten() for part in latent.unbind()]) if latent.is_nested else latent
 
 
 def routes(summary):
     """Calls by precision or by the reason that they were declined."""
     counts = Counter()
     for row in summary["int8"] + summary["declined"]:
-        counts[row.get("precision") or row["reason"]] += row["calls"]
+        counts[row.get("reason") or "sparse " * row["sparse"] + row["precision"]] += row["calls"]
     return dict(counts)
 
 
@@ -35,15 +44,15 @@ def distance(result, expected):
 
 def spy(comfy, monkeypatch, spoil=None, name="reference_attention"):
     """Records the keywords of each call of the kernel. `spoil(result, number, keywords)` may damage its result."""
-    kernel, calls = comfy.module("kernel"), []
-    original = getattr(kernel, name)
+    engine, calls = comfy.module("kernel.policy.engine"), []
+    original = getattr(engine, name)
 
     def attention(*args, **keywords):
         result = original(*args, **keywords)
         if spoil:
-            spoil(result, len(calls), keywords)
+            spoil(result[0] if isinstance(result, tuple) else result, len(calls), keywords)
         calls.append(keywords)
         return result
 
-    monkeypatch.setattr(kernel, name, attention)
+    monkeypatch.setattr(engine, name, attention)
     return calls

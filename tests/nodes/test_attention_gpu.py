@@ -25,13 +25,13 @@ def test_tiny_models_sample_on_the_kernel(comfy, name, precision, request):
 def test_real_width_runs_in_int8_by_default(comfy, name, shape):
     work = models.real_width(name, blocks=2)
     latent, summary = sample(comfy, work, {"steps": 2}, engine="auto")
-    assert {"precision": "fast", "shape": shape, "calls": 4} in summary["int8"], summary["text"]
-    assert summary["demoted"] == [] and 0 < summary["worst_error"] < 0.05
+    assert ("fast", shape, 4) in [(r["precision"], r["shape"], r["calls"]) for r in summary["int8"]], summary["text"]
+    assert summary["demoted"] == [] and 0 < summary["error"] < 0.05
     assert 0 < distance(latent, stock(work, steps=2)) < 0.05
     assert torch.equal(sample(comfy, work, {"steps": 2}, engine="auto")[0], latent)
 
 
-def test_the_guard_synchronizes_the_stream_only_when_the_run_ends(comfy, flux):
+def test_the_guard_waits_once_for_each_probe_and_never_else(comfy, flux):
     def waits(max_error):
         model = patch(comfy, flux.model, engine="auto", min_tokens=1, max_error=max_error)
         flux.sample(model, steps=1)
@@ -42,6 +42,14 @@ def test_the_guard_synchronizes_the_stream_only_when_the_run_ends(comfy, flux):
                 flux.sample(model, steps=20)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        return sum("synchroniz" in str(warning.message) and "routing" in warning.filename for warning in caught)
+        return sum("synchroniz" in str(warning.message) and "policy" in warning.filename for warning in caught)
 
-    assert waits(0) == 0 and waits(0.1) == 1
+    assert waits(0) == 0 and waits(0.1) == comfy.last_event("summary")["probes"] == 8
+
+
+def test_a_float32_model_runs_on_the_kernel_under_the_guard(comfy):
+    work = models.tiny("wan", dtype=torch.float32)
+    latent, summary = sample(comfy, work, engine="auto", min_tokens=1)
+    assert routes(summary) == {"fast": 16} and summary["probes"] == 8, summary["text"]
+    assert 0 < distance(latent, stock(work)) < 0.03
+    assert torch.equal(sample(comfy, work, engine="auto", min_tokens=1, max_error=0)[0], stock(work))

@@ -15,7 +15,7 @@ def graph(**attention):
         "empty": node("EmptySD3LatentImage", width=128, height=128, batch_size=1),
         "int8": node("Int8Attention", model=["load", 0], **widgets, **attention),
         "sample": node("KSampler", model=["int8", 0], **sampling),
-        "save": node("SaveLatent", samples=["sample", 0], filename_prefix="routing"),
+        "save": node("SaveLatent", samples=["sample", 0], filename_prefix="attention"),
     }
 
 

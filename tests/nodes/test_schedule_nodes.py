@@ -47,7 +47,7 @@ def test_as_many_entries_as_steps_gives_each_step_its_own(comfy, name, request):
     from comfy.samplers import calculate_sigmas
 
     sampling = request.getfixturevalue(name).model.get_model_object("model_sampling")
-    noise = comfy.module("nodes.routing.noise").NoiseRange(sampling)
+    noise = comfy.module("nodes.sampling.noise").NoiseRange(sampling)
     for steps in (1, 3, 7, 20, 30, 50):
         sigmas = calculate_sigmas(sampling, "simple", steps)[:-1].tolist()
         assert [noise.bin(sigma, steps) for sigma in sigmas] == list(range(steps))

@@ -23,6 +23,10 @@ class NoiseRange:
         """ComfyUI's meaning of a percentage, rounded as the sampler's float32 levels are."""
         return float(np.float32(float(self._sampling.percent_to_sigma(percent))))
 
+    def is_before(self, sigma: float, percent: float) -> bool:
+        """Whether `sigma` is clearly noisier than that point of the range."""
+        return sigma > self.sigma(percent - ROUNDING)
+
     def bin(self, sigma: float, count: int) -> int:
         """Which of `count` equal parts of the range holds `sigma`, from 0 at pure noise."""
         slack = min(ROUNDING, 0.25 / count)

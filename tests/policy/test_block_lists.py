@@ -2,8 +2,7 @@ import random
 
 import pytest
 
-from int8_attention.nodes.routing.blocks import BlockCursor, BlockList
-from int8_attention.nodes.routing.summary import spans
+from int8_attention.kernel.policy.block_list import BlockList, spans
 
 
 @pytest.mark.parametrize(
@@ -42,7 +41,12 @@ def test_a_bad_entry_is_named(text, named):
 
 
 def test_blocks_that_the_model_lacks_are_known():
-    assert BlockList.parse("0, 3-4, -4, -5").missing(4) == [-5, 4]
+    assert BlockList.parse("0, 3-4, -4, -5, 1--3, 3--3").warnings(4) == [
+        "exact_blocks names -5, 4, but the model has blocks 0 to 3.",
+        'exact_blocks: the range "3--3" runs backwards in a model of 4 blocks, and is empty.',
+    ]
+    assert BlockList.parse("-9-999999").resolve(4) == {0, 1, 2, 3}
+    assert "no blocks" in BlockList.parse("0").warnings(0)[0]
 
 
 def test_the_summary_writes_lists_that_the_widget_reads():
@@ -50,22 +54,3 @@ def test_the_summary_writes_lists_that_the_widget_reads():
     for _ in range(50):
         blocks = set(generator.sample(range(20), generator.randint(1, 20)))
         assert BlockList.parse(spans(blocks)).resolve(20) == blocks
-
-
-def walk(numbers, calls):
-    cursor, seen = BlockCursor(numbers), []
-    for options, keys in calls:
-        cursor.advance(options, (1, 2, 100, keys, 64))
-        seen.append((cursor.block, cursor.position))
-    return seen
-
-
-def test_an_index_that_restarts_keeps_counting_and_skipped_blocks_keep_their_numbers():
-    calls = [({"block_type": kind, "block_index": i}, 100) for kind in ("double", "single") for i in range(2)]
-    numbers = {}
-    assert walk(numbers, calls) == [(0, 0), (1, 0), (2, 0), (3, 0)]
-    assert walk(numbers, calls[2:]) == [(2, 0), (3, 0)]
-
-
-def test_without_an_index_cross_attention_belongs_to_the_block_before_it():
-    assert walk({}, [({}, 100), ({}, 77), ({}, 100), ({}, 77)]) == [(0, 0), (0, 1), (1, 0), (1, 1)]

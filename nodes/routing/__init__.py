@@ -1,1 +1,0 @@
-"""Who runs each attention call, and why. Nothing here imports ComfyUI."""

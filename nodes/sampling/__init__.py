@@ -1,0 +1,1 @@
+"""Puts the attention policy into a ComfyUI sampler run, and says afterwards what became of the calls."""

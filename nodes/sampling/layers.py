@@ -1,0 +1,138 @@
+"""Follows one model call through its modules, so that each attention call knows its block."""
+
+import functools
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ...kernel.policy import Call, Declined
+from ...kernel.policy.blocks import ATTENTION, uncompiled
+from ...kernel.policy.takeover import SdpaTakeover
+
+
+class Layer(NamedTuple):
+    """A block, or an attention module."""
+
+    module: nn.Module
+    block: int | None  # None outside the numbered blocks
+    kind: str  # the same for the layers that have one place in each block
+    backend_holder: Any
+
+
+def own_backends(network: nn.Module) -> dict[str, Any]:
+    """By module name, what holds the backend that a checkpoint or LoRA chose for it, as ComfyUI after 0.33 allows."""
+    holders = ((name, m) for name, m in network.named_modules() if type(m).__name__ == "ComfyAttention")
+    return {_plain(name).rpartition(".")[0]: holder for name, holder in holders}
+
+
+class Layers:
+    """One network's layers, and what a sampler run has learnt about them."""
+
+    def __init__(self, network: nn.Module, blocks: list[str], compiled: bool) -> None:
+        network = uncompiled(network)
+        numbers, holders = {name: number for number, name in enumerate(blocks)}, own_backends(network)
+        modules = {_plain(name): module for name, module in network.named_modules()}
+        self.all = [
+            Layer(module, _number(name, numbers), re.sub(r"\.\d+", "", name), holders.get(name))
+            for name, module in modules.items()
+            if name in numbers or name in holders or ATTENTION.search(type(module).__name__)
+        ]
+        self.names_backends = any(holder.function for holder in holders.values())
+        self.seen: set[str] = set()
+        self.unhooked: set[str] = set()  # the kinds that call SDPA without passing ComfyUI's hook
+        # The compile nodes have torch ignore the slot, so a block would replay a graph traced before we took it.
+        # Torch does notice a module that has a `forward` of its own.
+        parts = (child for name in blocks if compiled and name in modules for child in modules[name].children())
+        self.marked = [part for part in parts if not isinstance(part, nn.ModuleList)]
+
+
+class Cursor:
+    """Where one model call is."""
+
+    def __init__(self, layers: Layers, attend: Callable[[int | None, Call], Tensor | Declined]) -> None:
+        self.block: int | None = None  # the last one entered: a side branch, such as VACE, shares its number
+        self.in_hook = False
+        self._layers = layers
+        self._attend = attend
+        self._kind = ""
+        self._backend_holder: Any = None
+        self._taking_over = False
+        self._thread = threading.get_ident()
+
+    @property
+    def own_backend(self) -> Any:
+        return getattr(self._backend_holder, "function", None)
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        """Stands in for the layers' `forward` methods. Torch's hooks miss `forward_pose`, and an interrupt."""
+        found = []
+        try:
+            for module in self._layers.marked:
+                found.append((vars(module), "forward", vars(module).get("forward")))
+                vars(module)["forward"] = module.forward
+            for layer in self._layers.all:
+                attributes = vars(layer.module)
+                for name in _forward_methods(type(layer.module)):
+                    found.append((attributes, name, attributes.get(name)))
+                    attributes[name] = functools.partial(self._enter, layer, getattr(layer.module, name))
+            yield
+        finally:
+            for attributes, name, method in reversed(found):
+                if method is None:
+                    attributes.pop(name, None)
+                else:
+                    attributes[name] = method
+
+    @functools.partial(torch.compiler.disable, recursive=False)  # `forward` itself is still compiled
+    def _enter(self, layer: Layer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != self._thread:
+            return forward(*args, **kwargs)
+        if layer.block is not None:
+            self.block = layer.block
+        outer, layers = (self._kind, self._backend_holder), self._layers
+        self._kind, self._backend_holder = layer.kind, layer.backend_holder or self._backend_holder
+        # The takeover slows every torch call, so it stays only where a kind's first call showed a need for it.
+        may_be_unhooked = layer.kind not in layers.seen or layer.kind in layers.unhooked
+        layers.seen.add(layer.kind)
+        try:
+            if may_be_unhooked and not self._taking_over:
+                return self._take_over(forward, args, kwargs)
+            return forward(*args, **kwargs)
+        finally:
+            self._kind, self._backend_holder = outer
+
+    @torch.compiler.disable
+    def _take_over(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._taking_over = True
+        try:
+            with SdpaTakeover(self._attend_unhooked):
+                return forward(*args, **kwargs)
+        finally:
+            self._taking_over = False
+
+    def _attend_unhooked(self, call: Call) -> Tensor | Declined:
+        if self.in_hook:
+            return Declined("already decided in the hook")
+        self._layers.unhooked.add(self._kind)
+        return self._attend(self.block, call)
+
+
+def _plain(name: str) -> str:
+    return name.replace("._orig_mod", "")  # a compiled module holds the real one under this name
+
+
+def _number(name: str, numbers: dict[str, int]) -> int | None:
+    while name and name not in numbers:
+        name = name.rpartition(".")[0]
+    return numbers.get(name)
+
+
+@functools.cache
+def _forward_methods(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("forward") and callable(getattr(kind, name))]

@@ -1,0 +1,127 @@
+"""What an INT8 Attention node adds to a model: a wrapper around each of its sampler runs."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from comfy.patcher_extension import WrappersMP
+from comfy_execution.utils import get_executing_context
+from torch import Tensor
+
+from ...kernel.policy import Policy, Settings, find_blocks
+from ...kernel.policy.block_list import BlockList
+from ...kernel.policy.report import measured_line
+from ..host import send
+from ..schedules.profile import Profile
+from .hook import KEY, Attend, Hook
+from .noise import NoiseRange
+from .old_profiles import renumbered
+from .sites import Sites, Timing
+from .summary import Run, summarize
+
+logger = logging.getLogger(__name__)
+
+
+class Patch:
+    """ComfyUI caches it with the node's output, so it serves many prompts. It keeps only the latest one's summary."""
+
+    def __init__(
+        self,
+        node: str,
+        settings: Settings,
+        exact_blocks: BlockList,
+        timing: Timing,
+        warnings: list[str],
+        earlier: list["Patch"],
+    ) -> None:
+        """`earlier` are the patches that it takes the place of."""
+        self._node = node
+        self._settings = settings
+        self._exact_blocks = exact_blocks
+        self._timing = timing
+        self._warnings = warnings
+        self._replaces: list[Patch] = [patch for last in earlier for patch in (*last._replaces, last)]
+        self._prompt: str | None = None
+        self._runs: list[Run] = []
+        self._replaced_by: str | None = None
+
+    def __call__(
+        self,
+        executor: Any,
+        noise: Tensor,
+        latent_image: Tensor,
+        sampler: Any,
+        sigmas: Tensor,
+        denoise_mask: Any = None,
+        callback: Any = None,
+        disable_pbar: bool = False,
+        seed: int | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Tensor:
+        for patch in (*self._replaces, self):
+            patch._begin(None if patch is self else self._node)
+        run = self._join(executor.class_obj, sigmas, seed or 0)
+        latent = executor(
+            noise, latent_image, sampler, sigmas, denoise_mask, callback, disable_pbar, seed, *args, **kwargs
+        )
+        run.finite = bool(latent.isfinite().all())
+        summary = summarize([run])
+        line = " ".join(filter(None, [summary["text"], measured_line(summary), *summary["notes"]]))
+        logger.log(logging.INFO if summary["level"] == "ok" else logging.WARNING, "INT8 Attention: %s", line)
+        self._runs.append(run)
+        self._show("done")
+        return latent
+
+    def _begin(self, replaced_by: str | None) -> None:
+        context = get_executing_context()
+        if context is None or context.prompt_id != self._prompt:
+            self._prompt, self._runs, self._replaced_by = context and context.prompt_id, [], None
+        if replaced_by is not None and replaced_by != self._replaced_by:
+            self._replaced_by = replaced_by
+            self._show("done" if self._runs else "replaced")
+
+    def _join(self, guider: Any, sigmas: Tensor, seed: int) -> Run:
+        patcher, timing, context = guider.model_patcher, self._timing, get_executing_context()
+        network = patcher.get_model_object("diffusion_model")
+        blocks = find_blocks(network)
+        exact_blocks, mistakes = self._exact_blocks.resolve(len(blocks)), self._exact_blocks.warnings(len(blocks))
+        warnings = [*self._warnings, *mistakes]
+        if isinstance(timing.schedule, Profile):
+            profile, misfits = renumbered(timing.schedule, network, blocks)
+            timing, warnings = replace(timing, schedule=profile), warnings + misfits
+        # Looked up now, since a later node may have changed the shift.
+        sites = Sites(timing, NoiseRange(patcher.get_model_object("model_sampling")), sigmas.tolist())
+        names = {block: blocks[block] for block in exact_blocks}
+        run = Run(context and context.node_id, len(sigmas) - 1, sites.window(), names, warnings)
+        policy = Policy(replace(self._settings, exact_blocks=exact_blocks), run.steps, seed, run.tally)
+
+        @contextmanager
+        def model_call(sigmas: Tensor) -> Iterator[Attend]:
+            site_of = sites.at(sigmas)
+            yield lambda block, call, backend: policy.attend(site_of(block), call, backend)
+
+        def count_step(executor: Any, *args: Any, **kwargs: Any) -> Any:
+            sites.step += 1
+            return executor(*args, **kwargs)
+
+        hook = Hook(blocks, run.tally, model_call)
+        run.obstacle, run.replaced_backends = hook.install(guider), hook.replaced_backends
+        wrappers = guider.model_options["transformer_options"].setdefault("wrappers", {})
+        wrappers.setdefault(WrappersMP.PREDICT_NOISE, {})[KEY] = [count_step]
+        if mistakes:
+            logger.warning("INT8 Attention: %s", " ".join(mistakes))
+        if self._exact_blocks.ranges and not self._runs:
+            starting = {"status": "starting", "text": "Sampling.", "level": "warning" if warnings else "ok"}
+            send("summary", self._node, {**summarize([run]), "replaced_by": None, **starting})
+        return run
+
+    def _show(self, status: str) -> None:
+        summary = summarize(self._runs)
+        if self._replaced_by is not None:
+            note = f"A later INT8 Attention node (#{self._replaced_by}) replaces this one for the samplers after it."
+            summary["notes"].append(note)
+            summary["text"] = summary["text"] if self._runs else note
+        send("summary", self._node, {**summary, "status": status, "replaced_by": self._replaced_by})

@@ -1,0 +1,106 @@
+"""What the log and the node say about sampler runs."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...kernel.policy import Tally
+from ...kernel.policy.block_list import runs
+from ...kernel.policy.report import count_line, move_lines
+from .hook import TAKEN
+
+NO_CALLS = (
+    "0 calls ran in INT8: no attention call reached the node. Another node has replaced the model's attention, or the "
+    "model passes ComfyUI's hook by and runs on another backend than PyTorch's."
+)
+COUNTS = ("int8_share", "int8_calls", "declined_calls")
+
+
+@dataclass
+class Run:
+    """One sampler run."""
+
+    sampler: str | None
+    steps: int
+    window: list[int] | None
+    exact_blocks: dict[int, str]  # with their module names
+    warnings: list[str]
+    tally: Tally = field(default_factory=Tally)
+    obstacle: str | None = None  # why the node stood aside
+    replaced_backends: set[str] = field(default_factory=set)
+    finite: bool = True
+
+
+def summarize(finished: list[Run]) -> dict[str, Any]:
+    """The panel's data, for any number of runs together."""
+    tally = _total(finished)
+    calls, findings = tally.calls(), tally.findings()
+    blocks = {number: name for run in finished for number, name in run.exact_blocks.items()}
+    warnings = list(dict.fromkeys(warning for run in finished for warning in _warnings(run)))
+    if tally.unavailable and not calls["int8_calls"]:
+        warnings.append("INT8 cannot run here, so the picture is the stock one.")
+    notes = [*warnings, *move_lines(findings), *dict.fromkeys(note for run in finished for note in _notes(run))]
+    if patches := sorted({row["backend"] for row in calls["declined"] if row["reason"] == TAKEN}):
+        notes.append(f"Another node computes some attention itself, and keeps those calls: {', '.join(patches)}.")
+    if calls["int8_calls"] or calls["declined_calls"]:
+        text = count_line(calls)
+    else:
+        text = NO_CALLS if any(not run.obstacle for run in finished) else "0 calls ran in INT8."
+    return {
+        **calls,
+        **findings,
+        "level": "ok" if calls["int8_calls"] and not warnings else "warning",
+        "text": text,
+        "notes": notes,
+        "warnings": len(warnings),
+        "unavailable": tally.unavailable,
+        "blocks": [{"number": number, "name": name} for number, name in sorted(blocks.items())],
+        "samplers": [_sampler(node, finished) for node in dict.fromkeys(run.sampler for run in finished)],
+    }
+
+
+def _total(finished: list[Run]) -> Tally:
+    total = Tally()
+    for run in finished:
+        total.add(run.tally)
+    return total
+
+
+def _sampler(node: str | None, finished: list[Run]) -> dict[str, Any]:
+    own = [run for run in finished if run.sampler == node]
+    calls = _total(own).calls()
+    counts = {name: calls[name] for name in COUNTS}
+    return {"node": node, "runs": len(own), **counts, "steps": own[-1].steps, "window": own[-1].window}
+
+
+def _warnings(run: Run) -> list[str]:
+    warnings = list(run.warnings)
+    if run.obstacle:
+        warnings.append(f"The node stood aside, so the picture is the stock one: {run.obstacle}")
+    if not run.finite:
+        known = "No call ran in INT8."
+        if run.tally.calls()["int8_calls"]:
+            known = "The cause is not known. Bypass this node to see whether stock attention does the same."
+        warnings.append(f"The sampled latent holds NaN or infinity. {known}")
+    if sparse := sorted(filter(_is_sparse, run.replaced_backends)):
+        warnings.append(
+            f"The node replaced the checkpoint's own sparse attention, which may be faster: {', '.join(sparse)}."
+        )
+    return warnings
+
+
+def _notes(run: Run) -> list[str]:
+    notes = []
+    if dense := sorted(name for name in run.replaced_backends if not _is_sparse(name)):
+        notes.append(f"The node replaced the checkpoint's own attention: {', '.join(dense)}.")
+    if run.window is not None:
+        took = "none" if not run.window else " to ".join(f"step {step}" for step in dict.fromkeys(run.window))
+        notes.append(f"start_percent to end_percent took {took} of {run.steps}.")
+    if names := run.exact_blocks:
+        named = (" to ".join(f"{end} ({names[end]})" for end in dict.fromkeys(ends)) for ends in runs(names))
+        notes.append(f"Exact blocks: {', '.join(named)}.")
+    return notes
+
+
+def _is_sparse(backend: str) -> bool:
+    return bool(re.search(r"sparse|(^|_)sol($|_)", backend))
