@@ -38,7 +38,7 @@ def move_lines(findings: dict[str, Any]) -> list[str]:
     lines = []
     for route in dict.fromkeys(ended.values()):
         blocks = [block for block in ended if ended[block] == route and block is not None]
-        where = f"block{'s' * (len(blocks) > 1)} {spans(blocks)}" if blocks else "attention outside the blocks"
+        where = f"block{'s' * (len(blocks) > 1)} {spans(blocks)}" if blocks else "some attention calls"
         to = "PyTorch's attention" if route == STOCK else "a tighter tolerance" if "sparse" in route else route
         lines.append(f"Too inaccurate, and moved to {to}: {where}.")
     return lines

@@ -21,6 +21,7 @@ class Layer(NamedTuple):
     module: nn.Module
     block: int | None  # None outside the numbered blocks
     kind: str  # the same for the layers that have one place in each block
+    methods: list[str]
     backend_holder: Any
 
 
@@ -37,11 +38,19 @@ class Layers:
         network = uncompiled(network)
         numbers, holders = {name: number for number, name in enumerate(blocks)}, own_backends(network)
         modules = {_plain(name): module for name, module in network.named_modules()}
+        methods = {kind: _forward_methods(kind) for kind in set(map(type, modules.values()))}
         self.all = [
-            Layer(module, _number(name, numbers), re.sub(r"\.\d+", "", name), holders.get(name))
+            Layer(
+                module,
+                _number(name, numbers),
+                re.sub(r"\.\d+", "", name),
+                methods[type(module)],
+                holders.get(name),
+            )
             for name, module in modules.items()
             if name in numbers or name in holders or ATTENTION.search(type(module).__name__)
         ]
+        self.numbered = bool(blocks)
         self.names_backends = any(holder.function for holder in holders.values())
         self.seen: set[str] = set()
         self.unhooked: set[str] = set()  # the kinds that call SDPA without passing ComfyUI's hook
@@ -55,7 +64,8 @@ class Cursor:
     """Where one model call is."""
 
     def __init__(self, layers: Layers, attend: Callable[[int | None, Call], Tensor | Declined]) -> None:
-        self.block: int | None = None  # the last one entered: a side branch, such as VACE, shares its number
+        # The last one entered: what runs beside or ahead of the blocks, such as VACE, shares their numbers.
+        self.block: int | None = 0 if layers.numbered else None
         self.in_hook = False
         self._layers = layers
         self._attend = attend
@@ -78,7 +88,7 @@ class Cursor:
                 vars(module)["forward"] = module.forward
             for layer in self._layers.all:
                 attributes = vars(layer.module)
-                for name in _forward_methods(type(layer.module)):
+                for name in layer.methods:
                     found.append((attributes, name, attributes.get(name)))
                     attributes[name] = functools.partial(self._enter, layer, getattr(layer.module, name))
             yield
@@ -133,6 +143,5 @@ def _number(name: str, numbers: dict[str, int]) -> int | None:
     return numbers.get(name)
 
 
-@functools.cache
 def _forward_methods(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("forward") and callable(getattr(kind, name))]

@@ -71,8 +71,10 @@ class Calibrator:
 
     def _watch(self, sigma: float, block: int | None, call: Call, backend: str) -> Declined:
         if block is None:
-            answer: Route | Declined = Declined("outside the model's numbered blocks")
-        elif isinstance(answer := self._policy.choose(Site(block), call), Route):
+            answer = Declined("the model has no blocks that can be numbered")
+        elif isinstance(route := self._policy.choose(Site(block), call), Declined):
+            answer = route
+        else:
             try:
                 self._record(sigma, block, self._measure(call)[..., WORST])
                 return Declined("calibrating")

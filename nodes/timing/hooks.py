@@ -17,6 +17,7 @@ from .attention import AttentionSampler
 from .clock import clock_for
 from .history import RUNS, Run, Timer, checksum
 from .recorder import Recorder
+from .settings import sampler_settings
 from .statistics import step_statistics
 
 KEY = "int8_step_timer"
@@ -36,6 +37,7 @@ def keep_run(timer: Timer, executor: Any, *args: Any, **kwargs: Any) -> Any:
         "prompt_id": context.prompt_id if context else None,
         "sampler_node": context.node_id if context else None,
         "measured_at": datetime.now().astimezone().isoformat(timespec="seconds"),
+        **sampler_settings(executor.class_obj, *args, **kwargs),
     }
     add_wrapper(executor.class_obj, WrappersMP.SAMPLER_SAMPLE, partial(time_run, timer, figures))
     samples = executor(*args, **kwargs)
@@ -63,7 +65,7 @@ def time_run(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    figures.update(seed=extra_args.get("seed"), planned_steps=len(sigmas) - 1, latent_shape=list(noise.shape))
+    figures.update(seed=extra_args.get("seed"), latent_shape=list(noise.shape))
 
     def show(status: str, step_ms: list[float]) -> None:
         progress = {"status": status, "step_ms": step_ms, "statistics": step_statistics(step_ms)}

@@ -94,7 +94,7 @@ FAMILIES = {
                                                  params=dict(in_features=64, out_features=192))), IMAGE),
     "pixart": family(
         "PixArtSigma", dict(image_model="pixart_sigma", input_size=64, hidden_size=144, num_heads=2, depth=2,
-                            caption_channels=64, model_max_length=16, pe_interpolation=1), (1, 4, 16, 16)),
+                            caption_channels=64, model_max_length=16, pe_interpolation=1), (1, 4, 34, 34)),
     "hy3d2": family(
         "Hunyuan3Dv2", dict(image_model="hunyuan3d2", context_in_dim=64, hidden_size=128, num_heads=2, depth=2,
                             depth_single_blocks=2), (1, 64, 96)),

@@ -43,12 +43,11 @@ CALLS = {
     "pixart": {"blocks": [2, 2]},
     "hy3d2": FLUX,
     "hy3d21": {"blocks": [2] * 3},
-    "ace15": {"decoder.layers": [2] * 4},
+    "ace15": {"decoder.layers": [7, 2, 2, 2]},  # its encoders run first
     "seedvr2": {"blocks": [1, 1]},
     "ernie": {"layers": [1] * 4},
     "anima": WAN,
 }
-ENCODER_CALLS = {"ace15": 5}
 IMAGE_KEY_CALLS = {"wan21_i2v": 4, "wan_animate": 5, "wan_animate2": 8}
 
 tiny = functools.cache(families.workload)
@@ -70,7 +69,7 @@ def test_a_family_is_covered_and_its_blocks_are_its_modules(comfy, blocks_of_cal
     work, calls = families.workload(name), [count for counts in CALLS[name].values() for count in counts]
     plain = stock(work, steps=1)
     latent, summary = sample(comfy, work, {"steps": 1})
-    expected = [None] * ENCODER_CALLS.get(name, 0) + [block for block, count in enumerate(calls) for _ in range(count)]
+    expected = [block for block, count in enumerate(calls) for _ in range(count)]
     assert blocks_of_calls == expected
     asks = IMAGE_KEY_CALLS.get(name, 0)
     assert (summary["int8_calls"], routes(summary).get(ASKS, 0)) == (len(expected) - asks, asks), summary["text"]
