@@ -97,14 +97,8 @@ class Slot:
         return override
 
     def _entry(self, method: Callable[..., Tensor]) -> Any:
-        def enter(*args: Any, **kwargs: Any) -> Tensor:
-            outer, self.cursor.in_hook = self.cursor.in_hook, True
-            try:
-                return method(*args, **kwargs)
-            finally:
-                self.cursor.in_hook = outer
-
-        return torch.compiler.disable(enter)  # a trace would freeze the policy's decisions
+        # A trace would freeze the policy's decisions.
+        return torch.compiler.disable(lambda *args, **kwargs: self.cursor.through_hook(method, args, kwargs))
 
     def _on_tensors(self, func: Backend, /, *args: Any, **kwargs: Any) -> Tensor:
         if self._patch is not None:

@@ -66,12 +66,12 @@ class Cursor:
     def __init__(self, layers: Layers, attend: Callable[[int | None, Call], Tensor | Declined]) -> None:
         # The last one entered: what runs beside or ahead of the blocks, such as VACE, shares their numbers.
         self.block: int | None = 0 if layers.numbered else None
-        self.in_hook = False
         self._layers = layers
         self._attend = attend
         self._kind = ""
         self._backend_holder: Any = None
         self._taking_over = False
+        self._in_hook = False
         self._thread = threading.get_ident()
 
     @property
@@ -98,6 +98,16 @@ class Cursor:
                     attributes.pop(name, None)
                 else:
                     attributes[name] = method
+
+    def through_hook(self, attention: Callable[..., Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        """Runs a call that reached ComfyUI's hook clear of the takeover, which other nodes' code need not meet."""
+        outer, self._in_hook = self._in_hook, True
+        try:
+            if self._taking_over and not outer:  # torch lifts a mode for as long as it handles a function
+                return torch.overrides.handle_torch_function(attention, (), *args, **kwargs)
+            return attention(*args, **kwargs)
+        finally:
+            self._in_hook = outer
 
     @functools.partial(torch.compiler.disable, recursive=False)  # `forward` itself is still compiled
     def _enter(self, layer: Layer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -127,7 +137,7 @@ class Cursor:
             self._taking_over = False
 
     def _attend_unhooked(self, call: Call) -> Tensor | Declined:
-        if self.in_hook:
+        if self._in_hook:
             return Declined("already decided in the hook")
         self._layers.unhooked.add(self._kind)
         return self._attend(self.block, call)

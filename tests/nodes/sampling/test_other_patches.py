@@ -130,6 +130,17 @@ def test_a_patch_that_computes_attention_itself_wins_and_is_named(comfy, wan):
     assert summary["notes"][-1].endswith("keeps those calls: sparse.override.")
 
 
+def test_a_patch_never_runs_under_the_sdpa_takeover(comfy, wan):
+    def make(inner):
+        def override(backend, *args, **kwargs):
+            assert not torch.overrides.has_torch_function(args[:3])
+            return inner(backend, *args, **kwargs)
+
+        return override
+
+    assert routes(sample(comfy, wan, model=with_override(wan.model, make))[1]) == {"fast": 16}
+
+
 def test_an_unknown_function_in_cores_backend_setter_wins(comfy, wan):
     from comfy.ldm.modules.attention import attention_pytorch
 
