@@ -45,9 +45,11 @@ class Hook:
         if guider.model_options.get("torch_compile_kwargs", {}).get("fullgraph"):
             return "the model is compiled as one graph, which leaves it no room. Turn fullgraph off."
         options = guider.model_options["transformer_options"]
-        options[TALLY] = self._tally
+        # Plain functions, since some packs copy the options deeply.
+        options[TALLY] = lambda: self._tally.calls()
+        wrappers = options.setdefault("wrappers", {}).setdefault(WrappersMP.APPLY_MODEL, {})
         # The last key is the innermost wrapper: by then every other node and the conditioning have had their turn.
-        options.setdefault("wrappers", {}).setdefault(WrappersMP.APPLY_MODEL, {})[KEY] = [self._apply_model]
+        wrappers[KEY] = [lambda *args, **kwargs: self._apply_model(*args, **kwargs)]
         return None
 
     def _apply_model(

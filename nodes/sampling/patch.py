@@ -47,6 +47,9 @@ class Patch:
         self._runs: list[Run] = []
         self._replaced_by: str | None = None
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Patch":
+        return self  # some packs copy a run's options deeply, and the wrappers are among them
+
     def __call__(
         self,
         executor: Any,

@@ -84,9 +84,13 @@ def time_run(
     options = extra_args["model_options"]["transformer_options"]
     if timer.attention != "off":
         names_backends = any(holder.function for holder in own_backends(guider.inner_model.diffusion_model).values())
+
+        def on_model_call(*args: Any, **kwargs: Any) -> Any:
+            return time_attention(recorder.attention, names_backends, *args, **kwargs)
+
         # Innermost, so that it times what every other node has put in the slot, and hides it from none of them.
         wrappers = options.setdefault("wrappers", {}).setdefault(WrappersMP.APPLY_MODEL, {})
-        wrappers.setdefault(KEY, []).append(partial(time_attention, recorder.attention, names_backends))
+        wrappers.setdefault(KEY, []).append(on_model_call)
     try:
         samples = executor(guider, sigmas, extra_args, on_step, noise, *args, **kwargs)
     except BaseException:  # an interrupt is no Exception
@@ -94,7 +98,7 @@ def time_run(
         show("stopped", recorder.timeline.known_ms)
         raise
     tally = options.get(TALLY)
-    figures.update(recorder.finish(), attention_mode=timer.attention, routing=tally.calls() if tally else None)
+    figures.update(recorder.finish(), attention_mode=timer.attention, routing=tally() if tally else None)
     show("done", figures["step_ms"])
     return samples
 

@@ -102,7 +102,11 @@ def test_every_model_call_of_a_probed_step_is_measured(comfy, guarded, siblings)
             result.mul_(-5)
 
     latent = guarded(work, spoil, sampling, model=model)[0]
-    assert len(sigmas) == 4 and distance(latent, stock(work, model=model, **sampling)) < 0.02
+    assert len(sigmas) == 4
+    sigmas.clear()
+    unguarded = guarded(work, spoil, sampling, model=model, max_error=0)[0]
+    expected = stock(work, model=model, **sampling)
+    assert 5 * distance(latent, expected) < distance(unguarded, expected)
 
 
 @pytest.mark.parametrize("sampler", ["euler", "heun", "dpm_fast", "dpm_adaptive", "uni_pc"])

@@ -1,5 +1,6 @@
 """The node beside everything else that has a say in attention. Other packs are played by stand-ins."""
 
+import copy
 import functools
 import math
 from dataclasses import replace
@@ -128,6 +129,18 @@ def test_a_patch_that_computes_attention_itself_wins_and_is_named(comfy, wan):
     assert keeps_effect(latent, stock(wan, model=model), stock(wan))
     assert routes(summary) == {TAKEN: 8, "fast": 4, "listed in exact_blocks": 4}
     assert summary["notes"][-1].endswith("keeps those calls: sparse.override.")
+
+
+def test_a_pack_may_copy_the_options_deeply(comfy, wan):
+    def on_a_copy(apply_model, call):
+        return apply_model(call["input"], call["timestep"], **copy.deepcopy(call["c"]))
+
+    model = wan.model.clone()
+    model.set_model_unet_function_wrapper(on_a_copy)
+    model = comfy.run("Int8StepTimer", model=patch(comfy, model))[0]
+    for _ in range(2):
+        wan.sample(model)
+        assert routes(comfy.last_event("summary")) == {"fast": 16}
 
 
 def test_a_patch_never_runs_under_the_sdpa_takeover(comfy, wan):
