@@ -21,7 +21,7 @@ def is_backend(function: Any) -> bool:
 
 
 def backend_name(function: Any) -> str:
-    return re.sub(r"^attention_(override_)?", "", _name(function, "__name__"))
+    return _name(function, "__name__").removeprefix("attention_").removeprefix("override_")
 
 
 def patch_name(function: Any) -> str:
