@@ -1,10 +1,12 @@
 """Follows one model call through its modules, so that each attention call knows its block."""
 
 import functools
+import inspect
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -72,7 +74,7 @@ class Cursor:
         self._backend_holder: Any = None
         self._taking_over = False
         self._in_hook = False
-        self._thread = threading.get_ident()
+        self._thread: int | None = None
 
     @property
     def own_backend(self) -> Any:
@@ -81,23 +83,14 @@ class Cursor:
     @contextmanager
     def following(self) -> Iterator[None]:
         """Stands in for the layers' `forward` methods. Torch's hooks miss `forward_pose`, and an interrupt."""
-        found = []
-        try:
-            for module in self._layers.marked:
-                found.append((vars(module), "forward", vars(module).get("forward")))
-                vars(module)["forward"] = module.forward
-            for layer in self._layers.all:
-                attributes = vars(layer.module)
-                for name in layer.methods:
-                    found.append((attributes, name, attributes.get(name)))
-                    attributes[name] = functools.partial(self._enter, layer, getattr(layer.module, name))
-            yield
-        finally:
-            for attributes, name, method in reversed(found):
-                if method is None:
-                    attributes.pop(name, None)
-                else:
-                    attributes[name] = method
+        with _replacing((module, "forward", module.forward) for module in self._layers.marked):
+            stand_ins = (self._stand_in(layer, name) for layer in self._layers.all for name in layer.methods)
+            self._thread = threading.get_ident()
+            try:
+                with _replacing(stand_ins):
+                    yield
+            finally:
+                self._thread = None  # a stand-in that another pack has wrapped stays, and only passes calls on
 
     def through_hook(self, attention: Callable[..., Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         """Runs a call that reached ComfyUI's hook clear of the takeover, which other nodes' code need not meet."""
@@ -109,8 +102,15 @@ class Cursor:
         finally:
             self._in_hook = outer
 
+    def _stand_in(self, layer: Layer, name: str) -> tuple[nn.Module, str, Any]:
+        stand_in: Any = functools.partial(self._enter, layer, name, vars(layer.module).get(name))
+        stand_in.__wrapped__ = getattr(layer.module, name)  # for packs that read its signature
+        return layer.module, name, stand_in
+
     @functools.partial(torch.compiler.disable, recursive=False)  # `forward` itself is still compiled
-    def _enter(self, layer: Layer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _enter(self, layer: Layer, name: str, patched: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # Looked up this late, since some packs change a class while the model runs.
+        forward = patched or MethodType(getattr(type(layer.module), name), layer.module)
         if threading.get_ident() != self._thread:
             return forward(*args, **kwargs)
         if layer.block is not None:
@@ -143,6 +143,24 @@ class Cursor:
         return self._attend(self.block, call)
 
 
+@contextmanager
+def _replacing(methods: Iterable[tuple[nn.Module, str, Any]]) -> Iterator[None]:
+    """Gives modules these methods for a while. It takes back only those that no one has replaced since."""
+    replaced = []
+    try:
+        for module, name, method in methods:
+            attributes = vars(module)
+            replaced.append((attributes, name, method, attributes.get(name)))
+            attributes[name] = method
+        yield
+    finally:
+        for attributes, name, method, found in reversed(replaced):
+            if attributes.get(name) is method:
+                del attributes[name]
+                if found is not None:
+                    attributes[name] = found
+
+
 def _plain(name: str) -> str:
     return name.replace("._orig_mod", "")  # a compiled module holds the real one under this name
 
@@ -154,4 +172,5 @@ def _number(name: str, numbers: dict[str, int]) -> int | None:
 
 
 def _forward_methods(kind: type) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("forward") and callable(getattr(kind, name))]
+    names = (name for name in dir(kind) if name.startswith("forward"))
+    return [name for name in names if inspect.isfunction(inspect.getattr_static(kind, name))]

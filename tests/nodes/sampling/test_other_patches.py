@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import math
 from dataclasses import replace
 
@@ -129,6 +130,32 @@ def test_a_patch_that_computes_attention_itself_wins_and_is_named(comfy, wan):
     assert keeps_effect(latent, stock(wan, model=model), stock(wan))
     assert routes(summary) == {TAKEN: 8, "fast": 4, "listed in exact_blocks": 4}
     assert summary["notes"][-1].endswith("keeps those calls: sparse.override.")
+
+
+@pytest.mark.parametrize("target", ["module", "class"])
+def test_a_pack_that_patches_a_block_while_the_model_runs_keeps_its_effect(comfy, target):
+    def with_lazy_patch():
+        work = models.tiny("wan", dtype=torch.float32)
+        block, done = work.model.model.diffusion_model.blocks[1], []
+
+        def patch_once(executor, *args, **kwargs):
+            assert done or "context" in inspect.signature(block.forward).parameters
+            if not done and target == "module":
+                forward = block.forward
+                block.forward = lambda x, **kwargs: forward(2 * x, **kwargs)
+            elif not done:
+                forward = type(block).forward
+                block.__class__ = type("Louder", (type(block),), {"forward": lambda b, x, **k: forward(b, 2 * x, **k)})
+            done.append(True)
+            return executor(*args, **kwargs)
+
+        work.model.add_wrapper_with_key("diffusion_model", "test", patch_once)
+        return work
+
+    wanted, work = stock(with_lazy_patch()), with_lazy_patch()
+    assert distance(wanted, stock(models.tiny("wan", dtype=torch.float32))) > 0.02
+    assert torch.equal(sample(comfy, work, min_tokens=999)[0], wanted) and torch.equal(stock(work), wanted)
+    assert routes(sample(comfy, work, exact_blocks="-1")[1]) == {"fast": 8, "listed in exact_blocks": 8}
 
 
 def test_a_pack_may_copy_the_options_deeply(comfy, wan):
