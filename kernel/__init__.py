@@ -3,20 +3,22 @@
 from . import layers
 from .call_forms import int8_attention, int8_attention_forward
 from .cards import environment, kernel_name
-from .config import MAX_HEAD_DIM, PRECISIONS, TARGETS
+from .config import MAX_HEAD_DIM, PRECISIONS, TARGETS, TOLERANCES
 from .dispatch import attention
 from .errors import AttentionError, KernelUnavailable
 from .exact import exact_attention
 from .jit.cache import cache_directory, set_cache_directory
-from .reference import reference_attention
+from .reference import reference_attention, reference_sparse_attention
 from .selfcheck import self_check
-from .speed_rule import is_faster
+from .sparse import sparse_attention
+from .speed_rule import is_faster, is_sparse_faster
 from .stages import record_stages
 
 __all__ = [
     "MAX_HEAD_DIM",
     "PRECISIONS",
     "TARGETS",
+    "TOLERANCES",
     "AttentionError",
     "KernelUnavailable",
     "attention",
@@ -26,10 +28,13 @@ __all__ = [
     "int8_attention",
     "int8_attention_forward",
     "is_faster",
+    "is_sparse_faster",
     "kernel_name",
     "layers",
     "record_stages",
     "reference_attention",
+    "reference_sparse_attention",
     "self_check",
     "set_cache_directory",
+    "sparse_attention",
 ]

@@ -6,25 +6,21 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import torch
 
 from .checks import check_target
-from .config import SHARED_KIB, STATISTICS_THREADS, Tiles, choose_tiles, target_for
+from .config import SHARED_KIB, Tiles, choose_tiles, target_for
 from .errors import KernelUnavailable
 from .jit.cache import cache_directory, compile_cached
 from .jit.driver import Context, Function, driver_version, load_module
 from .jit.errors import JitError
 from .jit.nvrtc import find_nvrtc
+from .shared import MOST_SPARSE_TILES, ORDER_THREADS, POOL_THREADS, STATISTICS_THREADS
 from .variants import Unit, Variant, architecture, sources
 
 
-@dataclass(frozen=True)
-class Kernels:
-    statistics: Function
-    quantize: Function
-    attend: Function
+Kernels = dict[str, Function]  # by the name of their stage
 
 
 @contextmanager
@@ -78,15 +74,21 @@ class Card:
         def image(unit: Unit) -> bytes:
             return compile_cached(nvrtc, unit.source, sources(), chosen, unit.options)
 
-        with ThreadPoolExecutor(2) as pool:
-            images = list(pool.map(image, (variant.quantize, variant.attend)))
+        units = [variant.quantize, variant.attend, *([variant.choose] if variant.sparse else [])]
+        with ThreadPoolExecutor(len(units)) as pool:
+            images = list(pool.map(image, units))
         with self.context:
-            quantize, attend = map(load_module, images)
-            return Kernels(
-                Function(quantize, "int8_attention_statistics", STATISTICS_THREADS),
-                Function(quantize, "int8_attention_quantize", tiles.quantize_threads, starts_early=tiles.wgmma),
-                Function(attend, "int8_attention_main", tiles.threads, tiles.shared_bytes, tiles.wgmma),
-            )
+            quantize, attend, *choose = map(load_module, images)
+            kernels = {
+                "statistics": Function(quantize, "int8_attention_statistics", STATISTICS_THREADS),
+                "quantize": Function(quantize, "int8_attention_quantize", tiles.block_n, starts_early=tiles.wgmma),
+                "attention": Function(attend, "int8_attention_main", tiles.threads, tiles.shared_bytes, tiles.wgmma),
+            }
+            for module in choose:
+                kernels["pool"] = Function(module, "int8_attention_pool", POOL_THREADS)
+                kernels["draw"] = Function(module, "int8_attention_draw", tiles.block_m, 4 * MOST_SPARSE_TILES)
+                kernels["order"] = Function(module, "int8_attention_order", ORDER_THREADS)
+        return kernels
 
 
 _cards: dict[int, Card] = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from numbers import Real
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor
@@ -12,7 +12,8 @@ from .config import MAX_HEAD_DIM, PRECISIONS, TARGETS
 from .errors import AttentionError
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
-MASK_TYPES = (torch.bool, *HALF_TYPES, torch.float32)
+INPUT_TYPES = (*HALF_TYPES, torch.float32)
+MASK_TYPES = (torch.bool, *INPUT_TYPES)
 MAX_SCALE = 1e20
 FLOAT32_MAX = torch.finfo(torch.float32).max
 
@@ -73,6 +74,35 @@ def check_k_range(k_range: float | Tensor | None, device: torch.device) -> None:
             )
     elif k_range is not None and not (isinstance(k_range, (float, Real)) and 0 < k_range < FLOAT32_MAX):
         raise AttentionError(f"k_range is {k_range!r}; it must be a finite number above 0, or None", "k_range")
+
+
+def check_sparsity(tolerance: float, density: float | None, seed: int) -> None:
+    if not (isinstance(tolerance, (float, Real)) and 0 <= tolerance <= 1):
+        raise AttentionError(f"tolerance is {tolerance!r}; it must be a relative error from 0 to 1", "tolerance")
+    if density is not None and not (isinstance(density, (float, Real)) and 1e-6 <= density <= 1):
+        raise AttentionError(f"density is {density!r}; it must be None or a share from 1e-6 to 1", "density")
+    if not (isinstance(seed, (int, Integral)) and 0 <= seed < 2**63):
+        raise AttentionError(f"seed is {seed!r}; it must be an integer from 0 to 2**63 - 1", "seed")
+
+
+def check_call(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+    causal: bool,
+    precision: str,
+    target: str | None,
+) -> None:
+    check_tensors(q, k, v, mask, INPUT_TYPES)
+    check_options(q.shape[3], scale, causal, precision, target)
+
+
+def check_no_gradient(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
+    for name, tensor in (("q", q), ("k", k), ("v", v), ("mask", mask)):
+        if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
+            raise AttentionError(f"{name} requires a gradient; INT8 attention has none, so use torch.no_grad()", name)
 
 
 def softmax_scale(scale: float | None, head_dim: int) -> float:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
+from .shared import MOST_SPARSE_TILES, POOL_THREADS, POOLED_KEYS, QUERY_TILE, SKETCH_DIM, SUMMARY_TILES
+
 PRECISIONS = ("fast", "accurate")
 MAX_HEAD_DIM = 256
-QUERY_TILE = 64
-STATISTICS_THREADS = 256
+TOLERANCES = {"balanced": 0.07, "aggressive": 0.14}
 
 # The most shared memory that one block may ask for, in KiB.
 SHARED_KIB = {
@@ -22,6 +23,8 @@ SHARED_KIB = {
     "sm_121": 99,
 }
 TARGETS = tuple(SHARED_KIB)
+# GeForce cards sum fp16 products in float32 at half the rate.
+_GEFORCE = ("sm_75", "sm_86", "sm_89", "sm_120", "sm_121")
 
 
 def ceil_div(value: int, step: int) -> int:
@@ -47,26 +50,15 @@ def target_for(capability: int) -> str | None:
 
 
 @dataclass(frozen=True)
-class Tiles:
-    """One tiling. The byte counts reach CUDA as definitions, where static assertions hold the structs to them."""
+class Format:
+    """What decides a dense result's bits. CUDA's static assertions hold the structs to these byte counts."""
 
-    target: str
     head_dim: int
     fast: bool
-    warps: int  # that compute; the wgmma loop adds a producer warpgroup
     wgmma: bool = False
-    slabs: int = 1  # 16-row slabs of queries per warp
     block_n: int = 64  # keys per tile
-    stages: int = 1
-    blocks_per_sm: int = 1
-
-    @property
-    def name(self) -> str:
-        return f"{self.target} {'wgmma' if self.wgmma else 'mma.sync'}"
-
-    @property
-    def quantize_threads(self) -> int:
-        return self.block_n
+    crude: bool = False  # half of the weights take a cheaper exponential
+    half_sums: bool = False  # PV is summed in fp16 within a tile
 
     @property
     def qk_dim(self) -> int:
@@ -77,6 +69,46 @@ class Tiles:
         return round_up(self.head_dim, 16)
 
     @property
+    def head_bytes(self) -> int:
+        return 4 * (8 * self.qk_dim + SKETCH_DIM) + 128
+
+    @property
+    def query_tile_bytes(self) -> int:
+        return QUERY_TILE * (self.qk_dim + self._seed_bytes + 4)
+
+    @property
+    def key_tile_bytes(self) -> int:
+        scales = round_up(80 + self.block_n, 128)
+        return self.block_n * (self.qk_dim + self._seed_bytes + self.v_dim * (1 if self.fast else 2)) + scales
+
+    @property
+    def summary_bytes(self) -> int:
+        return round_up(SUMMARY_TILES * (self.block_n // POOLED_KEYS * (self.qk_dim + 4) + 2 * SKETCH_DIM + 16), 128)
+
+    @property
+    def _seed_bytes(self) -> int:
+        return 16 if self.wgmma else 4
+
+    def can_be_sparse(self, keys: int) -> bool:
+        return self.qk_dim <= POOL_THREADS and 1 < ceil_div(keys, self.block_n) <= MOST_SPARSE_TILES
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tiles(Format):
+    """A format and the shape of its main loop. That decides only speed, and how many queries share a sparse draw."""
+
+    target: str
+    warps: int  # that compute; the wgmma loop adds a producer warpgroup
+    slabs: int = 1  # 16-row slabs of queries per warp
+    stages: int = 1
+    overlap: bool = False  # a warpgroup starts the next tile's scores right behind this one's values
+    blocks_per_sm: int = 1
+
+    @property
+    def name(self) -> str:
+        return f"{self.target} {'wgmma' if self.wgmma else 'mma.sync'}"
+
+    @property
     def block_m(self) -> int:
         return 16 * self.slabs * self.warps
 
@@ -85,26 +117,10 @@ class Tiles:
         return 32 * self.warps + 128 * self.wgmma
 
     @property
-    def head_bytes(self) -> int:
-        return 8 * 4 * self.qk_dim + 128
-
-    @property
-    def query_tile_bytes(self) -> int:
-        return QUERY_TILE * (self.qk_dim + self._seed_bytes + 4)
-
-    @property
-    def key_tile_bytes(self) -> int:
-        return self.block_n * (self.qk_dim + self._seed_bytes + self.v_dim * (1 if self.fast else 2)) + 128
-
-    @property
     def shared_bytes(self) -> int:
         queries = self.block_m // QUERY_TILE * self.query_tile_bytes
         bookkeeping = 128
-        return self.stages * self.key_tile_bytes + (2 if self.wgmma else 1) * queries + bookkeeping
-
-    @property
-    def _seed_bytes(self) -> int:
-        return 16 if self.wgmma else 4
+        return self.stages * self.key_tile_bytes + (2 if self.wgmma else 1) * (queries + bookkeeping)
 
 
 def needs_room(has_mask: bool, dense_mask: bool, causal: bool) -> bool:
@@ -117,11 +133,13 @@ def choose_tiles(target: str, head_dim: int, precision: str, roomy: bool = False
 
     `roomy` leaves registers for masks, with fewer rows per block or thread. It never changes the key tile.
     """
-    tiling = partial(Tiles, target, head_dim, precision == "fast")
+    fast = precision == "fast"
+    tiling = partial(Tiles, head_dim, fast, target=target, half_sums=not fast and target in _GEFORCE)
     turing = target == "sm_75"  # its copies pass through registers
     # Past 128 channels the output takes too many registers for wgmma's tiles, or for two slabs.
     if target == "sm_90" and head_dim <= 128:
-        deep = tiling(wgmma=True, warps=8 if roomy else 12, block_n=128, stages=4)
+        deep = tiling(wgmma=True, crude=fast, warps=8 if roomy else 12, block_n=128, stages=4)
+        deep = replace(deep, overlap=fast and head_dim <= 64 and not roomy)
         return deep if deep.shared_bytes <= 1024 * SHARED_KIB[target] else replace(deep, stages=3)
     if roomy or head_dim > (80 if turing else 128):
         return tiling(warps=8, block_n=32 if turing and head_dim > 128 else 64)
@@ -147,3 +165,9 @@ def heads_per_launch(heads: int, head_bytes: int, q_bytes: int, head_blocks: int
             return best
         most += max(1, most // 4)
     return heads
+
+
+def sparse_heads_per_launch(heads: int, head_bytes: int, q_bytes: int) -> int:
+    """The same for a sparse call, in even rounds. Each ends on a few long lists, so it may take half of Q, or 256 MiB."""
+    most = max(1, max(q_bytes // 2, 256 << 20) // head_bytes)
+    return ceil_div(heads, ceil_div(heads, most))

@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Optional
+from typing import Any, Optional
 
 import torch
 from torch import Tensor
 
-from . import masks
 from ._ops import add_op_namespace_prefix
-from .cards import card_of
-from .checks import HALF_TYPES, check_k_range, check_options, check_tensors, softmax_scale
-from .config import needs_room
-from .errors import AttentionError, KernelUnavailable
+from .checks import check_call, check_k_range, check_no_gradient
 from .exact import token_major_like
-from .jit.errors import JitError
-from .plan import Plan, check_limits, is_aligned
-from .selfcheck import verify
-from .variants import Variant
+from .launch import is_direct, launch
+from .plan import Extras
 
-_MAX_PLANS = 1024
-_plans: dict[tuple[object, ...], Plan] = {}
+_NO_EXTRAS = Extras()
 
 
 def attention(
@@ -34,11 +27,12 @@ def attention(
     precision: str = "fast",
     target: str | None = None,
     k_range: float | Tensor | None = None,
-) -> Tensor:
+    return_lse: bool = False,
+) -> Any:
     """softmax(scale · q kᵀ + mask) v on the INT8 kernel.
 
     Args:
-        q: [batch, heads, queries, dim], fp16 or bf16, on an NVIDIA GPU, in any strides; dim is at most 256.
+        q: [batch, heads, queries, dim], fp16, bf16 or fp32, on an NVIDIA GPU, in any strides; dim is at most 256.
         k, v: [batch, key heads, keys, dim]; key heads divide heads.
         mask: boolean (True keeps) or additive, broadcast to [batch, heads, queries, keys].
         scale: 1 / sqrt(dim) if None.
@@ -46,6 +40,8 @@ def attention(
         precision: "fast" has QK and PV in 8 bits; "accurate" has PV in 16.
         target: one of TARGETS, to force that architecture's code and tiles.
         k_range: multiplies the range that K is quantized to; below 1 it clips. A number, or one float32 on q's device.
+        return_lse: also return the natural log-sum-exp of each row's logits, float32 [batch, heads, queries], by which
+            results on parts of the keys can be merged. It is -inf for a fully masked row.
 
     Returns:
         [batch, heads, queries, dim], a view of [batch, queries, heads, dim] memory. A fully masked row is zero.
@@ -53,17 +49,17 @@ def attention(
     Raises:
         AttentionError: for bad input, and as KernelUnavailable where the kernel cannot run.
     """
-    plain = type(q) is type(k) is type(v) is Tensor and (mask is None or type(mask) is Tensor)
-    if not torch.compiler.is_compiling() and plain:
-        # The operator's dispatch would double the host time of a call.
-        return _launch(q, k, v, mask, scale, causal, precision, target, k_range)
-    _check(q, k, v, mask, scale, causal, precision, target)
-    _check_no_gradient(q, k, v, mask)
+    if not return_lse and is_direct(q, k, v, mask):
+        extras = _NO_EXTRAS if k_range is None else Extras(k_range)
+        return launch(q, k, v, mask, (scale, causal, precision, target, False), extras)
+    check_call(q, k, v, mask, scale, causal, precision, target)
+    check_no_gradient(q, k, v, mask)
     check_k_range(k_range, q.device)
     if k_range is not None and not isinstance(k_range, Tensor):
         # As a tensor, a new value needs no new graph.
         k_range = q.new_ones((), dtype=torch.float32) * k_range
-    return _operator(q, k, v, mask, scale, bool(causal), precision, target, k_range)
+    out, lse = _operator(q, k, v, mask, scale, bool(causal), precision, target, k_range, bool(return_lse))
+    return (out, lse) if return_lse else out
 
 
 @torch.library.custom_op(add_op_namespace_prefix("attention"), mutates_args=())
@@ -77,88 +73,19 @@ def _operator(
     precision: str,
     target: Optional[str],  # noqa: UP045
     k_range: Optional[Tensor],  # noqa: UP045
-) -> Tensor:
-    return _launch(q, k, v, mask, scale, causal, precision, target, k_range)
+    return_lse: bool,
+) -> tuple[Tensor, Tensor]:
+    lse = _empty_lse(q, return_lse)
+    if k.numel() == 0:
+        lse.fill_(-torch.inf)
+    extras = Extras(k_range, lse if return_lse else None)
+    return launch(q, k, v, mask, (scale, causal, precision, target, False), extras), lse
 
 
 @_operator.register_fake
-def _(q: Tensor, *_arguments: object, **_keywords: object) -> Tensor:
-    return token_major_like(q, q.dtype)
+def _(q: Tensor, *arguments: object) -> tuple[Tensor, Tensor]:
+    return token_major_like(q, q.dtype), _empty_lse(q, bool(arguments[-1]))
 
 
-def _launch(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    scale: float | None,
-    causal: bool,
-    precision: str,
-    target: str | None,
-    k_range: float | Tensor | None,
-) -> Tensor:
-    try:
-        key = (_layout(q), _layout(k), _layout(v), mask is not None and _layout(mask), scale, causal, precision, target)
-        plan = _plans.get(key)
-    except (AttributeError, TypeError, RuntimeError) as error:
-        _check(q, k, v, mask, scale, causal, precision, target)
-        raise AttentionError(
-            f"q, k, v and mask must have memory of their own, as under vmap they do not: {error}"
-        ) from error
-    if plan is None:
-        _check(q, k, v, mask, scale, causal, precision, target)
-    if torch.is_grad_enabled():
-        _check_no_gradient(q, k, v, mask)
-    if k_range is not None:
-        check_k_range(k_range, q.device)
-    if plan is None:
-        card_of(q.device)
-        if q.numel() == 0 or k.numel() == 0:
-            return token_major_like(q, q.dtype).zero_()
-        check_limits(q, k)
-    if causal and k.shape[2] > q.shape[2]:
-        k, v, mask = masks.without_future_keys(k, v, mask, q.shape[2])
-    prepared = masks.NO_MASK if mask is None else masks.for_kernel(mask, q.shape[1] // k.shape[1], causal)
-    if plan is None:
-        card = card_of(q.device)
-        tiles = card.tiles(target, q.shape[3], precision, needs_room(mask is not None, prepared.dense, causal))
-        mask_dtype = None if mask is None else mask.dtype
-        variant = Variant(tiles, q.dtype, mask_dtype, prepared.dense, bool(causal), is_aligned(q, k, v))
-        with torch.cuda.device(q.device):
-            capturing = torch.cuda.is_current_stream_capturing()
-        # The check reads its result back, which a graph cannot hold: it waits for the first call outside one.
-        verify(card, variant, measure=not capturing)
-        plan = Plan(card, variant, q, k, v, prepared, softmax_scale(scale, q.shape[3]))
-        if not capturing:
-            if len(_plans) >= _MAX_PLANS:
-                _plans.clear()
-            _plans[key] = plan
-    try:
-        out = plan.run(q, k, v, prepared, k_range)
-    except JitError as error:
-        raise KernelUnavailable(f"the driver refused the INT8 kernel: {error}") from error
-    return masks.fill_uniform_rows(out, v, mask, causal) if prepared.dense else out
-
-
-def _layout(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), tensor.data_ptr() % 16
-
-
-def _check(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    scale: float | None,
-    causal: bool,
-    precision: str,
-    target: str | None,
-) -> None:
-    check_tensors(q, k, v, mask, HALF_TYPES)
-    check_options(q.shape[3], scale, causal, precision, target)
-
-
-def _check_no_gradient(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
-    for name, tensor in (("q", q), ("k", k), ("v", v), ("mask", mask)):
-        if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
-            raise AttentionError(f"{name} requires a gradient; INT8 attention has none, so use torch.no_grad()", name)
+def _empty_lse(q: Tensor, wanted: bool) -> Tensor:
+    return q.new_empty(q.shape[:3] if wanted else 0, dtype=torch.float32)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import masks
-from .checks import HALF_TYPES, check_tensors, softmax_scale
+from .checks import INPUT_TYPES, check_tensors, softmax_scale
 
 _CHUNK_SCORES = 1 << 23
 
@@ -47,7 +47,7 @@ def exact_attention(
 
     Shapes, masks and `causal` are those of `attention`. A fully masked row gives zeros.
     """
-    check_tensors(q, k, v, mask, (*HALF_TYPES, torch.float32, torch.float64))
+    check_tensors(q, k, v, mask, (*INPUT_TYPES, torch.float64))
     dtype = torch.promote_types(q.dtype, torch.float32)
     out = token_major_like(q, dtype)
     if out.numel() == 0 or k.shape[2] == 0:

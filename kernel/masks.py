@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from .config import round_up
+from .shared import MASKED_BELOW
 
-# An additive entry this far below its row's largest counts as masked; -10000 is a common padding value.
-MASKED_BELOW = 9000.0
 _ABSORBING = -1e20
 
 

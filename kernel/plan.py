@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import math
-import struct
+from itertools import accumulate
 from threading import get_ident
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import masks
 from .cards import Card
-from .config import QUERY_TILE, ceil_div, heads_per_launch
+from .config import ceil_div, heads_per_launch, round_up, sparse_heads_per_launch
 from .errors import AttentionError
 from .jit.driver import Function, Launches
 from .quantization import logit_unit
-from .stages import STAGES, mark, recording
-from .variants import MASK_CODES, Variant
-
-# As in layout.cuh.
-_BUFFERS = struct.Struct("<8Qf4x")
-_PROBLEM = struct.Struct("<22q9i2f4x")
+from .shared import BUFFERS, ORDER_THREADS, PROBLEM, QUERY_TILE, SUMMARY_TILES, type_code
+from .stages import mark, recording
+from .variants import Variant
 
 MAX_TOKENS = 2**30
 MAX_BLOCKS = 2**31 - 1
@@ -53,67 +51,109 @@ def is_aligned(*tensors: Tensor) -> bool:
     )
 
 
+class Extras(NamedTuple):
+    """What a call brings beside its inputs and mask. The kernels fill `lse` and `density`."""
+
+    k_range: float | Tensor | None = None
+    lse: Tensor | None = None
+    density: Tensor | None = None
+    seed: int = 0
+    tolerance: float = 0.0
+    fixed_density: float = 0.0
+
+
 class Plan:
     """Serves every call with these shapes, strides and options. Masks come from `masks.for_kernel`."""
 
     def __init__(
         self, card: Card, variant: Variant, q: Tensor, k: Tensor, v: Tensor, mask: masks.KernelMasks, scale: float
     ) -> None:
-        tiles, kernels = variant.tiles, card.load(variant)
+        tiles, kernels = variant.tiles, dict(card.load(variant))
         batch, heads, queries, dim = q.shape
         kv_heads, keys = k.shape[1:3]
         group = heads // kv_heads
         query_blocks = ceil_div(queries, tiles.block_m)
         query_tiles, key_tiles = query_blocks * tiles.block_m // QUERY_TILE, ceil_div(keys, tiles.block_n)
-        query_bytes, key_bytes = group * query_tiles * tiles.query_tile_bytes, key_tiles * tiles.key_tile_bytes
+        items, summaries = group * query_blocks, ceil_div(key_tiles, SUMMARY_TILES)
         resident = card.multiprocessors * tiles.blocks_per_sm
-        per_launch = heads_per_launch(
-            batch * kv_heads, query_bytes + key_bytes, 2 * q.numel(), group * query_blocks, resident, keys
-        )
-        query_tiles_at = per_launch * tiles.head_bytes
-        key_tiles_at = query_tiles_at + per_launch * query_bytes
+
+        # The parts of the scratch memory, in bytes for each key head.
+        parts = {
+            "heads": tiles.head_bytes,
+            "query_tiles": group * query_tiles * tiles.query_tile_bytes,
+            "key_tiles": key_tiles * tiles.key_tile_bytes,
+            "summaries": variant.sparse * summaries * tiles.summary_bytes,
+            "draws": variant.sparse * 4 * items * key_tiles,
+            "counts": variant.sparse * 4 * items,
+            "totals": variant.sparse * 4 * group,
+            "queue": variant.sparse * 4 * (items + 1),
+        }
+        sizes = (batch * kv_heads, sum(parts.values()), q.element_size() * q.numel())
+        if variant.sparse:
+            per_launch = sparse_heads_per_launch(*sizes)
+            kernels["draw"] = kernels["draw"].with_less_shared(4 * summaries * SUMMARY_TILES)
+        else:
+            per_launch = heads_per_launch(*sizes, items, resident, keys)
+        *starts, scratch_bytes = accumulate((per_launch * size for size in parts.values()), initial=0)
+
+        def blocks(count: int) -> dict[str, int]:
+            """Of each launch for `count` key heads, in order."""
+            stages = {
+                "statistics": count * 3 * tiles.qk_dim // 32,
+                "quantize": count * (2 * key_tiles + group * ceil_div(query_tiles * QUERY_TILE, tiles.block_n)),
+            }
+            if variant.sparse:
+                stages["pool"], stages["draw"] = count * round_up(key_tiles, SUMMARY_TILES), count * items
+                stages["order"] = ceil_div(count * items, ORDER_THREADS // 32)
+            # Resident blocks can share a dense item, down to one tile of queries each.
+            jobs = count * (group * query_tiles if tiles.wgmma and not variant.sparse else items)
+            return stages | {"attention": min(jobs, resident) if tiles.wgmma else jobs}
 
         self._card, self._device_index = card, card.device.index
-        self._scratch_bytes = key_tiles_at + per_launch * key_bytes
+        self._scratch_elements = ceil_div(scratch_bytes, q.element_size())
         self._out = (q.shape, (queries * heads * dim, dim, heads * dim, 1))
+        self._stages: list[str] = []
         self._steps: list[tuple[Function, int, bytes]] = []
         self._launches: dict[tuple[int, int], Launches] = {}  # per thread and stream
-        strides = [stride for tensor in (q, k, v, mask.entries, mask.keys) for stride in _strides(tensor)]
-        quantize_jobs = 2 * key_tiles + group * ceil_div(query_tiles * QUERY_TILE, tiles.block_n)
         for first in range(0, batch * kv_heads, per_launch):
             count = min(per_launch, batch * kv_heads - first)
-            problem = _PROBLEM.pack(
-                *strides,
-                *(query_tiles_at, key_tiles_at),
-                *(kv_heads, group, queries, keys),
-                *(query_tiles, key_tiles, first, count),
-                MASK_CODES[None if mask.keys is None else mask.keys.dtype],
-                *(logit_unit(scale, tiles.qk_dim), math.copysign(1, scale)),
+            problem = PROBLEM.pack(
+                input=[stride for tensor in (q, k, v) for stride in _strides(tensor)],
+                mask=_strides(mask.entries),
+                key_mask=_strides(mask.keys),
+                key_mask_type=type_code(None if mask.keys is None else mask.keys.dtype),
+                **{f"{name}_at": start for name, start in zip(parts, starts, strict=True)},
+                **{"kv_heads": kv_heads, "group": group, "queries": queries, "keys": keys},
+                **{"query_tiles": query_tiles, "key_tiles": key_tiles, "first_head": first, "head_count": count},
+                **{"scale": scale, "logit_unit": logit_unit(scale, tiles.qk_dim), "q_sign": math.copysign(1, scale)},
             )
-            items = count * group * query_blocks
-            self._steps += [
-                (kernels.statistics, count * 3 * tiles.qk_dim // 32, problem),
-                (kernels.quantize, count * quantize_jobs, problem),
-                # Resident blocks can share an item, down to one tile of queries each.
-                (kernels.attend, min(count * group * query_tiles, resident) if tiles.wgmma else items, problem),
-            ]
+            for stage, grid in blocks(count).items():
+                self._stages.append(stage)
+                self._steps.append((kernels[stage], grid, problem))
 
-    def run(self, q: Tensor, k: Tensor, v: Tensor, mask: masks.KernelMasks, k_range: float | Tensor | None) -> Tensor:
+    def run(self, q: Tensor, k: Tensor, v: Tensor, mask: masks.KernelMasks, extras: Extras) -> Tensor:
         # The public call builds a Stream object, which takes longer than a launch.
         place = (get_ident(), torch._C._cuda_getCurrentRawStream(self._device_index))
         launches = self._launches.get(place)
         if launches is None:
-            launches = self._launches[place] = Launches(self._card.context, place[1], _BUFFERS.size, self._steps)
+            launches = self._launches[place] = Launches(self._card.context, place[1], BUFFERS.packer.size, self._steps)
         out = q.new_empty_strided(*self._out)
-        scratch = q.new_empty(self._scratch_bytes // 2)
+        scratch = q.new_empty(self._scratch_elements)
+        k_range, lse, density, seed, tolerance, fixed_density = extras
         range_at, range_value = (k_range.data_ptr(), 1.0) if isinstance(k_range, Tensor) else (0, k_range or 1.0)
-        tensors_at = (q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr())
-        _BUFFERS.pack_into(launches.shared, 0, *tensors_at, *mask.addresses, range_at, scratch.data_ptr(), range_value)
+        # By position, in the order of shared.BUFFERS: names would add to every call's host time.
+        BUFFERS.packer.pack_into(
+            launches.shared,
+            0,
+            *(q.data_ptr(), k.data_ptr(), v.data_ptr(), *mask.addresses, range_at, out.data_ptr()),
+            *(0 if lse is None else lse.data_ptr(), 0 if density is None else density.data_ptr(), scratch.data_ptr()),
+            *(seed, range_value, tolerance, fixed_density),
+        )
         if recording.stages is None:
             launches.run()
             return out
-        for step in range(len(self._steps)):
+        for step, stage in enumerate(self._stages):
             start = mark(q.device)
             launches.run(slice(step, step + 1))
-            recording.stages.append((STAGES[step % len(STAGES)], start, mark(q.device)))
+            recording.stages.append((stage, start, mark(q.device)))
         return out

@@ -9,17 +9,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .config import Tiles, round_up
-
-SAMPLES = 160
-TINY = 2.0**-126
-# Inputs shrink by these powers of two first, so that no sum of finite values overflows.
-QK_HEADROOM = 2.0**-16
-V_HEADROOM = 2.0**-10
-# A score is the sum of an integer product and a bias, each below this, so that it fits a float's mantissa.
-SCORE_LIMIT = 2.07e6
-# The finest step of a query is the norm of Q's mean over this.
-MEAN_STEPS = 256
+from .config import Format, round_up
+from .shared import (
+    HALF_SUM_RANGE,
+    LOUD_VALUE,
+    MEAN_STEPS,
+    MOST_SHARE_STEPS,
+    QK_HEADROOM,
+    QUIET_VALUE,
+    SAMPLES,
+    SCORE_LIMIT,
+    SHARE_STEPS_PER_OCTAVE,
+    TINY,
+    V_HEADROOM,
+)
 
 
 @dataclass
@@ -40,6 +43,9 @@ class Quantized:
     v_scale: Tensor  # [keys]
     v_channel: Tensor  # [dim]
     v_mean: Tensor  # [dim]
+    uneven: Tensor  # [keys]; true in the tiles whose keys each have their own v_scale
+    mean_step: Tensor  # q_seed * q_scale, which is the same for every query
+    k_mean: Tensor  # [dim]
 
 
 def logit_unit(scale: float, qk_dim: int) -> float:
@@ -47,7 +53,7 @@ def logit_unit(scale: float, qk_dim: int) -> float:
     return abs(scale) * math.log2(math.e) / (_rotation_gain(qk_dim) * QK_HEADROOM**2)
 
 
-def quantize(q: Tensor, k: Tensor, v: Tensor, live: Tensor, k_range: Tensor, tiles: Tiles) -> Quantized:
+def quantize(q: Tensor, k: Tensor, v: Tensor, live: Tensor, k_range: Tensor, tiles: Format) -> Quantized:
     """q is [group, queries, dim], k and v are [keys, dim], all float32. Keys that are not `live` have no effect."""
     q, k, v = q * QK_HEADROOM, k * QK_HEADROOM, v * V_HEADROOM
     rows = q.flatten(0, 1)
@@ -63,7 +69,7 @@ def quantize(q: Tensor, k: Tensor, v: Tensor, live: Tensor, k_range: Tensor, til
 
     # Scaling a channel up in Q and down in K changes no score, and evens out the two rounding errors.
     balance = (_relative(k_spread, 1 / 16) / _relative(q_spread, 1 / 16)).sqrt().clamp(1 / 16, 16)
-    balance = balance * _signs(tiles.head_dim, q.device)
+    balance = balance * channel_signs(tiles.head_dim, q.device)
 
     def centered(x: Tensor, mean: Tensor) -> Tensor:
         return F.pad(torch.where(live[:, None], x - mean, 0), (0, 0, 0, -len(x) % tiles.block_n))
@@ -72,15 +78,17 @@ def quantize(q: Tensor, k: Tensor, v: Tensor, live: Tensor, k_range: Tensor, til
     k = centered(k, k_mean) / balance
     mean_norm = _norm(q_mean * balance)
     k_bias = (k * (q_mean * balance / mean_norm)).sum(1)
-    q, q_scale, q_seed = _quantize_queries(_rotate((q - q_mean) * balance), mean_norm)
+    mean_step = (mean_norm / MEAN_STEPS).clamp(min=TINY)
+    q, q_scale, q_seed = _quantize_queries(_rotate((q - q_mean) * balance), mean_step)
     finite = k.isfinite().all() & (v.isfinite() | ~live[:, None]).all()
     k, k_scale, k_seed = _quantize_keys(_rotate(k), k_bias, k_range, tiles)
-    k_seed = k_seed.masked_fill(~F.pad(live, (0, len(k) - len(live))), -torch.inf)
+    alive = F.pad(live, (0, len(k) - len(live)))
+    k_seed = k_seed.masked_fill(~alive, -torch.inf)
 
     v_channel = _relative(v_spread, 1 / 2)
-    v, v_scale = _quantize_values(centered(v, v_mean) / v_channel, v_spread.amax(), tiles)
+    v, v_scale, uneven = _quantize_values(centered(v, v_mean) / v_channel, alive, v_spread.amax(), tiles)
     v_scale = torch.where(finite, v_scale, torch.nan)  # a bad key or value shows in its whole head
-    return Quantized(q, q_scale, q_seed, k, k_scale, k_seed, v, v_scale, v_channel, v_mean)
+    return Quantized(q, q_scale, q_seed, k, k_scale, k_seed, v, v_scale, v_channel, v_mean, uneven, mean_step, k_mean)
 
 
 def _statistics(x: Tensor, live: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -116,8 +124,8 @@ def _norm(x: Tensor) -> Tensor:
     return largest * (x / largest).norm().clamp(min=1)
 
 
-def _signs(dim: int, device: torch.device) -> Tensor:
-    """Fixed, irregular signs: without them the rotation would gather a constant vector into one channel."""
+def channel_signs(dim: int, device: torch.device) -> Tensor:
+    """Fixed, irregular signs: without them a rotation or a sketch would gather a constant vector into one channel."""
     channel = torch.arange(dim, device=device)
     return 1.0 - 2.0 * (channel * channel * channel % 257 % 2).float()
 
@@ -152,15 +160,14 @@ def _largest_of_each(values: Tensor, run: int) -> Tensor:
     return values.view(-1, run).amax(1).repeat_interleave(run)
 
 
-def _quantize_queries(q: Tensor, mean_norm: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _quantize_queries(q: Tensor, finest: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """One scale per row, coarse enough that product and bias stay under SCORE_LIMIT."""
-    finest = (mean_norm / MEAN_STEPS).clamp(min=TINY)
     scale = torch.maximum(q.abs().amax(-1, keepdim=True) / 127, (q.abs() * (127 / SCORE_LIMIT)).sum(-1, keepdim=True))
     scale = torch.maximum(scale, finest)
     return (q / scale).round(), scale, finest / scale
 
 
-def _quantize_keys(k: Tensor, bias: Tensor, k_range: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor, Tensor]:
+def _quantize_keys(k: Tensor, bias: Tensor, k_range: Tensor, tiles: Format) -> tuple[Tensor, Tensor, Tensor]:
     """One scale per quarter of a tile: those are the keys whose scores one thread holds."""
     seed_gain = _rotation_gain(tiles.qk_dim) * MEAN_STEPS
     needed = torch.maximum(k.abs().amax(1) / 127 * k_range, bias.abs() * (seed_gain / SCORE_LIMIT))
@@ -168,13 +175,23 @@ def _quantize_keys(k: Tensor, bias: Tensor, k_range: Tensor, tiles: Tiles) -> tu
     return (k / scale[:, None]).round().clamp(-127, 127), scale, bias / scale * seed_gain
 
 
-def _quantize_values(v: Tensor, widest_spread: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor]:
-    """Bytes get one scale per quarter of a tile. In 16 bits all tiles share a scale, but those that would overflow."""
+def _quantize_values(v: Tensor, alive: Tensor, widest_spread: Tensor, tiles: Format) -> tuple[Tensor, Tensor, Tensor]:
+    """Values, their scales, and which keys lie in uneven tiles."""
     largest = v.abs().amax(1)
     of_tile = _largest_of_each(largest, tiles.block_n)
     if not tiles.fast:
-        scale = torch.maximum(of_tile / 2**15, widest_spread / 2**6).clamp(min=TINY)
-        return (v / scale[:, None]).half().float(), scale
-    # The scales multiply the weights before these are rounded, so they must stay close within a tile.
-    scale = (torch.maximum(_largest_of_each(largest, tiles.block_n // 4), of_tile / 8) / 127).clamp(min=TINY)
-    return (v / scale[:, None]).round(), scale
+        # Sums in float32 run over all tiles, so there they share a scale, but those that would overflow.
+        scale = of_tile / HALF_SUM_RANGE if tiles.half_sums else torch.maximum(of_tile / 2**15, widest_spread / 2**6)
+        scale = scale.clamp(min=TINY)
+        return (v / scale[:, None]).half().float(), scale, torch.zeros_like(alive)
+    # Scales multiply the weights before these are rounded, so those of a tile's quarters must stay close.
+    by_quarter = torch.maximum(_largest_of_each(largest, tiles.block_n // 4), of_tile / 8)
+    # A loud value would cost its neighbours their precision, and a quiet one may be a sink's, which every row takes.
+    by_tile, living = largest.view(-1, tiles.block_n), alive.view(-1, tiles.block_n)
+    mean = (by_tile / living.sum(1, keepdim=True)).sum(1, keepdim=True)
+    stands_out = (by_tile > LOUD_VALUE * mean) | (living & (by_tile < QUIET_VALUE * mean))
+    uneven = stands_out.any(1).repeat_interleave(tiles.block_n)
+    steps = ((of_tile / largest).log2() * SHARE_STEPS_PER_OCTAVE).floor().clamp(0, MOST_SHARE_STEPS)
+    by_key = (of_tile / 127).clamp(min=TINY) * (-steps / SHARE_STEPS_PER_OCTAVE).exp2()
+    scale = torch.where(uneven, by_key.clamp(min=TINY / 4), (by_quarter / 127).clamp(min=TINY))
+    return (v / scale[:, None]).round(), scale, uneven

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from . import masks
-from .checks import FLOAT32_MAX, HALF_TYPES, check_k_range, check_options, check_tensors, softmax_scale
-from .config import Tiles, choose_tiles, target_for
+from .checks import FLOAT32_MAX, check_call, check_k_range, check_sparsity, softmax_scale
+from .config import TOLERANCES, Format, choose_tiles, target_for
+from .drawing import Sparsity, draw
 from .exact import head_of, query_chunks, token_major_like
-from .quantization import V_HEADROOM, Quantized, logit_unit, quantize
+from .quantization import Quantized, logit_unit, quantize
+from .shared import FULL_BYTE, QK_HEADROOM, V_HEADROOM
+from .survey import needs, summarize
+from .weights import to_bytes
 
 
-@torch.no_grad()
 def reference_attention(
     q: Tensor,
     k: Tensor,
@@ -27,21 +31,61 @@ def reference_attention(
     precision: str = "fast",
     target: str | None = None,
     k_range: float | Tensor | None = None,
-) -> Tensor:
-    """`attention` in plain torch, on any device and on float32 too, in memory linear in the length.
+    return_lse: bool = False,
+) -> Any:
+    """`attention` in plain torch, on any device, in memory linear in the length.
 
     The key tile is that of `target`, else of the card that holds the tensors, else of sm_90.
     """
-    check_tensors(q, k, v, mask, (*HALF_TYPES, torch.float32))
-    batches, heads, queries, dim = q.shape
-    check_options(dim, scale, causal, precision, target)
+    out, lse, _ = _attend_heads(q, k, v, mask, scale, causal, precision, target, k_range, None)
+    return (out, lse) if return_lse else out
+
+
+def reference_sparse_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    *,
+    tolerance: float = TOLERANCES["balanced"],
+    density: float | None = None,
+    seed: int = 0,
+    scale: float | None = None,
+    precision: str = "fast",
+    target: str | None = None,
+    return_density: bool = False,
+) -> Any:
+    """`sparse_attention` in plain torch, with the same draws but for the rare one that rounding tips. It saves no time."""
+    check_sparsity(tolerance, density, seed)
+    sparsity = None if density == 1 else Sparsity(tolerance, density, int(seed))
+    out, _, drawn = _attend_heads(q, k, v, mask, scale, False, precision, target, None, sparsity)
+    return (out, drawn) if return_density else out
+
+
+@torch.no_grad()
+def _attend_heads(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+    causal: bool,
+    precision: str,
+    target: str | None,
+    k_range: float | Tensor | None,
+    sparsity: Sparsity | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, each row's log-sum-exp and each head's density."""
+    check_call(q, k, v, mask, scale, causal, precision, target)
     check_k_range(k_range, q.device)
+    batches, heads, queries, dim = q.shape
     out = token_major_like(q, q.dtype)
+    lse, density = q.new_full(q.shape[:3], -torch.inf, dtype=torch.float32), q.new_ones(batches, heads).float()
     if causal:
         k, v, mask = masks.without_future_keys(k, v, mask, queries)
     kv_heads, keys = k.shape[1:3]
     if out.numel() == 0 or keys == 0:
-        return out.zero_()
+        return out.zero_(), lse, density
 
     tiles = choose_tiles(target or _default_target(q.device), dim, precision)
     scale = softmax_scale(scale, dim)
@@ -53,7 +97,27 @@ def reference_attention(
     if mask is not None:
         mask = masks.compact(mask)
         live = live & masks.live_keys(mask, group, causal)
+    if not tiles.can_be_sparse(keys) or (mask is not None and masks.is_dense(mask, group, causal)):
+        sparsity = None
     largest = torch.finfo(q.dtype).max
+
+    def attend_head(data: Quantized, batch: int, head: int) -> None:
+        member, head_mask = head % group, None if mask is None else head_of(mask, batch, head)
+        if sparsity is not None:
+            entries = data.k.new_zeros(1) if head_mask is None else masks.additive(head_mask[0], torch.float32)
+            summary = summarize(data, unit, entries.expand(keys), tiles)
+            log_weights = draw(needs(data.q[member], data.q_scale[member] * unit, summary, tiles), head, sparsity)
+            density[batch, head] = log_weights.isfinite().float().mean()
+        for rows, added in query_chunks(queries, keys, head_mask, causal, data.k):
+            logits = _logits(data, member, rows, unit, added.expand(-1, keys))
+            if sparsity is not None:
+                block = torch.arange(rows.start, rows.stop, device=q.device) // tiles.block_m
+                logits += log_weights[block].repeat_interleave(tiles.block_n, 1)
+            result, log_total = _attend(logits, data, tiles)
+            out[batch, head, rows] = result.clamp(-largest, largest)
+            # Removing K's mean took the same from every logit of a row.
+            removed = q[batch, head, rows].float() @ data.k_mean * (scale / QK_HEADROOM)
+            lse[batch, head, rows] = log_total * math.log(2) + removed
 
     with torch.autocast(q.device.type, enabled=False):
         for batch in range(batches):
@@ -62,12 +126,9 @@ def reference_attention(
                 signed_q = q[batch, first : first + group].float() * math.copysign(1, scale)
                 head_k, head_v = k[batch, kv_head].float(), v[batch, kv_head].float()
                 data = quantize(signed_q, head_k, head_v, head_of(live, batch, kv_head)[0], k_range, tiles)
-                for member in range(group):
-                    head_mask = None if mask is None else head_of(mask, batch, first + member)
-                    for rows, added in query_chunks(queries, keys, head_mask, causal, data.k):
-                        logits = _logits(data, member, rows, unit, added.expand(-1, keys))
-                        out[batch, first + member, rows] = _attend(logits, data, tiles).clamp(-largest, largest)
-    return masks.fill_uniform_rows(out, v, mask, causal)
+                for head in range(first, first + group):
+                    attend_head(data, batch, head)
+    return masks.fill_uniform_rows(out, v, mask, causal), lse, density
 
 
 def _default_target(device: torch.device) -> str:
@@ -86,23 +147,24 @@ def _logits(data: Quantized, member: int, rows: slice, unit: float, added: Tenso
     return scores * step + F.pad(added, (0, len(data.k) - added.shape[1]))
 
 
-def _attend(logits: Tensor, data: Quantized, tiles: Tiles) -> Tensor:
-    """Softmax and the product with V. V's scales go into the weights before these are rounded."""
-    logits = logits - logits.amax(1, keepdim=True).clamp(min=-FLOAT32_MAX)
+def _attend(logits: Tensor, data: Quantized, tiles: Format) -> tuple[Tensor, Tensor]:
+    """Softmax times V, and log2 of each row's sum. V's scales go into the weights before these are rounded."""
+    row_max = logits.amax(1, keepdim=True).clamp(min=-FLOAT32_MAX)
+    logits = logits - row_max
+    weights = logits.exp2()
     top_scale = data.v_scale.amax()
     ratio = (data.v_scale / top_scale).clamp(min=2.0**-60)
-    if tiles.fast:
-        # Bytes against the row's maximum in each tile, so that a long, flat tail is not rounded away.
+    if tiles.fast or tiles.half_sums:
+        # Against the row's maximum in each tile, so that a long, flat tail is not rounded away.
         by_tile = (logits + ratio.log2()).unflatten(1, (-1, tiles.block_n))
         tile_max = by_tile.amax(2, keepdim=True).clamp(min=-FLOAT32_MAX)
-        steps = (by_tile - tile_max).exp2() * 255
-        # Every eighth weight rounds up sooner, and stands in for the many small ones that round to zero.
-        steps[..., ::8] += 7 / 16
-        scaled = (steps.round() * tile_max.exp2()).flatten(1)
-        weights = scaled / ratio
+        by_tile = by_tile - tile_max
+        rounded = to_bytes(by_tile, tiles) / FULL_BYTE if tiles.fast else by_tile.exp2().half().float()
+        scaled = (rounded * tile_max.exp2()).flatten(1)
+        if tiles.fast:
+            weights = weights.where(data.uneven, scaled / ratio)
     else:
-        weights = logits.exp2() * 2**10
-        scaled = (weights * ratio).half().float()
+        scaled = (weights * (2**10 * ratio)).half().float() / 2**10
     total = weights.sum(1, keepdim=True)
     out = (scaled @ data.v / total * top_scale * data.v_channel + data.v_mean) / V_HEADROOM
-    return out.masked_fill(total == 0, 0)
+    return out.masked_fill(total == 0, 0), (row_max + total.log2())[:, 0]

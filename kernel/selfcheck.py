@@ -13,7 +13,8 @@ from .checks import check_options, softmax_scale
 from .errors import KernelUnavailable
 from .exact import exact_attention
 from .jit.errors import JitError
-from .plan import Plan
+from .plan import Extras, Plan
+from .reference import reference_sparse_attention
 from .stages import recording_into
 from .variants import Variant
 
@@ -21,6 +22,7 @@ from .variants import Variant
 LIMIT = 0.05
 # More key tiles than any pipeline has stages, several blocks of queries, and a tail in both.
 _QUERIES, _KEYS = 333, 695
+_DENSITY = 0.5
 
 _log = logging.getLogger("int8_attention")
 _verdicts: dict[tuple[Card, Variant], float | str] = {}
@@ -54,7 +56,8 @@ def _judge(card: Card, variant: Variant) -> float | str:
         cause = str(failure)
     message = (
         f"The INT8 kernel ({variant}) is turned off on {card.name}: {cause}. "
-        "Please report this as a bug, with the output of `int8-attention doctor`."
+        'Please report this as a bug, with the report of the "int8_check_your_card" workflow in ComfyUI, '
+        "or elsewhere the output of `int8-attention doctor`."
     )
     _log.warning(message)
     return message
@@ -69,7 +72,7 @@ def _measure(card: Card, variant: Variant) -> float:
     def noise(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
-    queries = _KEYS if variant.causal else _QUERIES
+    queries = _KEYS if variant.causal or variant.sparse else _QUERIES
     q, k, v = ((noise(1, 2, n, dim) + 0.5 * noise(1, 2, 1, dim)).to(variant.dtype) for n in (queries, _KEYS, _KEYS))
     v = v - v.mean(2, keepdim=True)  # a mean would pass through a broken loop, and hide it
     mask = None
@@ -77,10 +80,21 @@ def _measure(card: Card, variant: Variant) -> float:
         mask = noise(queries if variant.dense_mask else 1, _KEYS)
         keep = mask > -0.5
         mask = keep if variant.mask_dtype == torch.bool else mask.masked_fill(~keep, -torch.inf).to(variant.mask_dtype)
-    exact = exact_attention(q, k, v, mask, causal=variant.causal)
+    extras = Extras()
+    if variant.sparse:
+        # On these inputs a draw is far from exact attention, so it is held to the same draw in plain torch.
+        precision, target = "fast" if variant.tiles.fast else "accurate", variant.tiles.target
+        exact = reference_sparse_attention(q, k, v, mask, density=_DENSITY, precision=precision, target=target).float()
+        extras = Extras(fixed_density=_DENSITY)
+    else:
+        exact = exact_attention(q, k, v, mask, causal=variant.causal)
 
     q, k, v = (tensor.to(card.device) for tensor in (q, k, v))
     prepared = masks.for_kernel(None if mask is None else mask.to(card.device), 1, variant.causal)
     with recording_into(None):
-        out = Plan(card, variant, q, k, v, prepared, softmax_scale(None, dim)).run(q, k, v, prepared, None)
-    return ((out.cpu() - exact).norm(dim=(2, 3)) / exact.norm(dim=(2, 3))).max().item()
+        out = Plan(card, variant, q, k, v, prepared, softmax_scale(None, dim)).run(q, k, v, prepared, extras)
+    difference = out.cpu() - exact
+    if variant.sparse:
+        # Rounding can tip a rare draw, so the worst quarter of the rows is let off, but for NaN.
+        return (difference.norm(dim=3) / exact.norm(dim=3)).quantile(0.75).item()
+    return (difference.norm(dim=(2, 3)) / exact.norm(dim=(2, 3))).max().item()

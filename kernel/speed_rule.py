@@ -27,6 +27,10 @@ _HOPPER_AGAINST_FLASH = Rule((1024, 2.5e9), (1024, 2.5e9), 128, dense_masks=Fals
 _A100 = Rule((4096, 2.6e10), (16384, 2.6e10), 128, dense_masks=False)
 _RTX = Rule((1024, 4e9), (2048, 4e9), MAX_HEAD_DIM, dense_masks=True)
 
+# Shorter rows have few tiles to leave out, and smaller calls do not pay for three more launches.
+_LEAST_SPARSE_KEYS = 8192
+_LEAST_SPARSE_SCORES = 1e9
+
 
 def rule_for(capability: int, against_flash: bool = False) -> Rule | None:
     """None where stock attention has matrix instructions that outrun mma.sync: data-centre Blackwell."""
@@ -58,3 +62,12 @@ def is_faster(
     length = 4 * queries * keys / max(queries + 3 * keys, 1)
     # Below 64 channels the softmax sets the time.
     return length >= least_length and batch * heads * queries * keys * max(head_dim, 64) >= least_work
+
+
+def is_sparse_faster(
+    device: torch.device | str, batch: int, heads: int, queries: int, keys: int, head_dim: int, dense_mask: bool = False
+) -> bool:
+    """Whether `sparse_attention` should beat `attention` where there is structure, and cost little where there is none."""
+    if dense_mask or head_dim > MAX_HEAD_DIM or not card_of(device).tiles(None, head_dim, "fast").can_be_sparse(keys):
+        return False
+    return keys >= _LEAST_SPARSE_KEYS and queries >= 1024 and batch * heads * queries * keys >= _LEAST_SPARSE_SCORES

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 
 import torch
 
-STAGES = ("statistics", "quantize", "attention")
 Stage = tuple[str, torch.cuda.Event, torch.cuda.Event]
 
 
@@ -32,7 +31,8 @@ def recording_into(stages: list[Stage] | None) -> Iterator[None]:
 def record_stages() -> Iterator[list[Stage]]:
     """Collect (name, start event, end event) for each launch that this thread makes.
 
-    The names are "statistics", "quantize" and "attention"; long calls repeat them. Nothing is synchronized.
+    The names are "statistics", "quantize" and "attention", before which a sparse call has "pool", "draw" and "order".
+    Long calls repeat them. Nothing is synchronized.
     """
     stages: list[Stage] = []
     with recording_into(stages):

@@ -9,10 +9,8 @@ from pathlib import Path
 
 import torch
 
-from .config import STATISTICS_THREADS, Tiles, capability_of
-
-# As MaskType in layout.cuh.
-MASK_CODES = {None: 0, torch.bool: 1, torch.float16: 2, torch.bfloat16: 3, torch.float32: 4}
+from .config import Tiles, capability_of
+from .shared import header, type_code
 
 
 @dataclass(frozen=True)
@@ -31,22 +29,26 @@ class Variant:
     dense_mask: bool = False
     causal: bool = False
     aligned: bool = True  # every row of every input is contiguous and made of whole 16-byte vectors
+    sparse: bool = False
 
     def __str__(self) -> str:
         parts = [self.tiles.name, "fast" if self.tiles.fast else "accurate", f"head dim {self.tiles.head_dim}"]
         parts.append(str(self.dtype))
         if self.mask_dtype is not None:
             parts.append(f"{'dense' if self.dense_mask else 'key'} mask of {self.mask_dtype}")
-        return ", ".join(parts + ["causal"] * self.causal + ["unaligned"] * (not self.aligned))
+        return ", ".join(
+            parts + ["causal"] * self.causal + ["sparse"] * self.sparse + ["unaligned"] * (not self.aligned)
+        )
 
     @property
     def quantize(self) -> Unit:
-        return self._unit(
-            "quantize.cu",
-            STATISTICS_THREADS=STATISTICS_THREADS,
-            QUANTIZE_THREADS=self.tiles.quantize_threads,
-            ALIGNED=self.aligned,
-        )
+        return self._unit("quantize.cu", ALIGNED=self.aligned)
+
+    @property
+    def choose(self) -> Unit:
+        """Only a sparse variant has it."""
+        rows, summary = self.tiles.block_m, self.tiles.summary_bytes
+        return self._unit("choose_tiles.cu", BLOCK_M=rows, THREADS=rows, SUMMARY_BYTES=summary, CAUSAL=0, SPARSE=1)
 
     @property
     def attend(self) -> Unit:
@@ -56,12 +58,14 @@ class Variant:
             BLOCK_M=tiles.block_m,
             SLABS=tiles.slabs,
             STAGES=tiles.stages,
+            OVERLAP=tiles.overlap,
             THREADS=tiles.threads,
             BLOCKS_PER_SM=tiles.blocks_per_sm,
             SHARED_BYTES=tiles.shared_bytes,
-            MASK_TYPE=MASK_CODES[self.mask_dtype],
+            MASK_TYPE=type_code(self.mask_dtype),
             DENSE_MASK=self.dense_mask,
             CAUSAL=self.causal,
+            SPARSE=self.sparse,
         )
 
     def _unit(self, source: str, **own: int) -> Unit:
@@ -73,7 +77,9 @@ class Variant:
             "BLOCK_N": tiles.block_n,
             "FAST": tiles.fast,
             "WGMMA": tiles.wgmma,
-            "BFLOAT": self.dtype == torch.bfloat16,
+            "CRUDE": tiles.crude,
+            "HALF_SUMS": tiles.half_sums,
+            "DTYPE": type_code(self.dtype),
             "HEAD_BYTES": tiles.head_bytes,
             "QUERY_TILE_BYTES": tiles.query_tile_bytes,
             "KEY_TILE_BYTES": tiles.key_tile_bytes,
@@ -85,7 +91,7 @@ class Variant:
 @cache
 def sources() -> dict[str, str]:
     folder = Path(__file__).parent / "csrc"
-    return {path.name: path.read_text(encoding="utf-8") for path in folder.glob("*.cu*")}
+    return {path.name: path.read_text(encoding="utf-8") for path in folder.glob("*.cu*")} | {"shared.cuh": header()}
 
 
 def architecture(target: str | None, card: int, known: Sequence[int]) -> str | None:

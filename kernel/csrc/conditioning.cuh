@@ -8,7 +8,7 @@ constexpr int kChannelsPerLane = QK_DIM / 32;
 struct alignas(16) Conditioning {
     float gain[QK_DIM];       // a value becomes value * gain + shift; both are 0 past the head dim
     float shift[QK_DIM];
-    float direction[QK_DIM];  // of Q's mean
+    float direction[QK_DIM];  // for K, that of Q's mean; for Q, K's mean itself
     float size;               // for Q and K the norm of Q's mean; for V the widest spread
 };
 
@@ -48,7 +48,7 @@ __device__ inline void condition_scores(const Head& head, int role, float input_
     float largest = kTiny, squares = 0.0f;
     UNROLL for (int i = 0; i < kChannelsPerLane; ++i) {
         const u32 channel = 32 * i + lane;
-        const float sign = channel >= HEAD_DIM ? 0.0f : channel * channel * channel % 257 % 2 ? -1.0f : 1.0f;
+        const float sign = channel >= HEAD_DIM ? 0.0f : channel_sign(channel);
         const float balance = clamp(0.5f * (k_level[i] - q_level[i]), -4.0f, 4.0f);
         const float gain = sign * fast_exp2(role == kQuery ? balance : -balance);
         out.gain[channel] = gain * (input_sign * kQkHeadroom);
@@ -62,7 +62,10 @@ __device__ inline void condition_scores(const Head& head, int role, float input_
         squares = fmaf(q_mean[i], q_mean[i], squares);
     }
     squares = fmaxf(lanes_sum<32>(squares), 1.0f);
-    UNROLL for (int i = 0; i < kChannelsPerLane; ++i) out.direction[32 * i + lane] = q_mean[i] * rsqrtf(squares);
+    UNROLL for (int i = 0; i < kChannelsPerLane; ++i) {
+        const int channel = 32 * i + lane;
+        out.direction[channel] = role == kKey ? q_mean[i] * rsqrtf(squares) : head.mean[kKey][channel];
+    }
     if (lane == 0) out.size = largest * (squares * rsqrtf(squares));
 }
 

@@ -3,27 +3,47 @@
 
 #include "softmax.cuh"
 
-constexpr float kLiftedStep = 0x1p-49f;  // kLift times the smallest subnormal float
+constexpr float kLiftedStep = FAST ? 0x1p-49f : 1.0f;  // kLift times the smallest subnormal float
 
-// Past L1, which may still hold the line from before the quantization pass was done.
-__device__ inline float top_scale(const Head& head) { return __uint_as_float(__ldcg(&head.top_v_scale)); }
+// Four channels from `channel` on, as far as the row has them.
+__device__ inline void store_channels(Element* row, int channel, const float (&y)[4]) {
+    union {
+        Storage<DTYPE>::Four vector;
+        Element elements[4];
+        uint2 pairs;
+    } packed;
+    if constexpr (DTYPE == kFloat32) {
+        UNROLL for (int i = 0; i < 4; ++i) packed.elements[i] = limit(y[i]);
+    } else {
+        packed.pairs = {pack_output(y[0], y[1]), pack_output(y[2], y[3])};
+    }
+    if constexpr (HEAD_DIM % 4 == 0) {
+        if (HEAD_DIM == V_DIM || channel < HEAD_DIM) *reinterpret_cast<Storage<DTYPE>::Four*>(row + channel) = packed.vector;
+    } else {
+        UNROLL for (int i = 0; i < 4; ++i) if (channel + i < HEAD_DIM) row[channel + i] = packed.elements[i];
+    }
+}
 
 // `query` is the thread's first row.
 __device__ inline void store_output(const Slab& slab, const Buffers& buffers, const Problem& problem,
                                     const WorkItem& item, int query, float2 q_scale) {
     const Head& head = head_record(buffers, item.head);
-    const u32 heads = problem.kv_heads * problem.group, flat = problem.first_head * problem.group + item.query_head;
+    const u32 heads = problem.kv_heads * problem.group, flat = flat_head(problem, item.query_head);
     const int quad = threadIdx.x % 4;
-    u16* row[2];
+    Element* row[2];
     float zero[2], factor[2], keep[2];
     UNROLL for (int r = 0; r < 2; ++r) {
         const i64 token = i64(flat / heads) * problem.queries + query + 8 * r;
-        row[r] = buffers.out + (token * heads + flat % heads) * HEAD_DIM;
+        row[r] = static_cast<Element*>(buffers.out) + (token * heads + flat % heads) * HEAD_DIM;
         const float sum = lanes_sum<4>(slab.total[r]);
         zero[r] = FAST ? lanes_sum<4>(slab.scaled[r]) * (kValueZero * kLiftedStep) : 0.0f;
-        factor[r] = sum == 0.0f ? 0.0f : (FAST ? 1.0f / kLiftedStep : 1.0f) * reciprocal(sum);
+        factor[r] = sum == 0.0f ? 0.0f : 1.0f / kLiftedStep * reciprocal(sum);
         // A fully masked row gives zeros, and a query that is not finite gives NaN.
         keep[r] = fmaf(r ? q_scale.y : q_scale.x, 0.0f, sum == 0.0f ? 0.0f : 1.0f / kVHeadroom);
+        if (buffers.lse && quad == 0 && query + 8 * r < problem.queries) {
+            float* lse = buffers.lse + i64(flat) * problem.queries + query + 8 * r;
+            *lse = fmaf(slab.reference[r] + (fast_log2(sum) - kLogUnitWeight), 1 / kLog2E, __ldcg(lse));
+        }
     }
     float top = top_scale(head);
     if (top == kTiny) top = 0.0f;  // V is constant
@@ -38,15 +58,7 @@ __device__ inline void store_output(const Slab& slab, const Buffers& buffers, co
                 const float steps = (slab.out[8 * block + score_index(r, i)] - zero[r]) * factor[r];
                 y[i] = fmaf(steps, top * gain[i], mean[i]) * keep[r];
             }
-            const uint2 packed = {pack_output(y[0], y[1]), pack_output(y[2], y[3])};
-            if (query + 8 * r >= problem.queries) continue;
-            if constexpr (HEAD_DIM % 4 == 0) {
-                if (HEAD_DIM == V_DIM || channel < HEAD_DIM) *reinterpret_cast<uint2*>(row[r] + channel) = packed;
-            } else {
-                UNROLL for (int i = 0; i < 4; ++i) {
-                    if (channel + i < HEAD_DIM) row[r][channel + i] = (i < 2 ? packed.x : packed.y) >> i % 2 * 16;
-                }
-            }
+            if (query + 8 * r < problem.queries) store_channels(row[r], channel, y);
         }
     }
 }

@@ -11,7 +11,15 @@ __device__ inline void load_matrices(u32 (&fragments)[4], const uint4* smem_row)
                  : "memory");
 }
 
-// d (16 x 8) += a (16 x 32 bytes) * b (32 bytes x 8). Turing builds each from smaller products.
+// d (16 x 8) += a (16 x 8 fp16) * b (8 x 8).
+__device__ inline void mma_eight_halves(float* d, const u32* a, u32 b) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a[0]), "r"(a[1]), "r"(b));
+}
+
+// d (16 x 8) += a (16 x 32 bytes) * b (32 bytes x 8). Turing builds each from smaller products. Sums of fp16 are four
+// floats, or two pairs of fp16.
 #if __CUDA_ARCH__ >= 800
 #define MMA(shape, c)                                                                             \
     asm("mma.sync.aligned." shape " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
@@ -22,6 +30,12 @@ __device__ inline void load_matrices(u32 (&fragments)[4], const uint4* smem_row)
 __device__ inline void mma_halves(float* d, const u32* a, const u32* b) {
     MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
 }
+
+__device__ inline void mma_halves(u32* d, const u32* a, const u32* b) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0,%1}, {%2,%3,%4,%5}, {%6,%7}, {%0,%1};"
+        : "+r"(d[0]), "+r"(d[1])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
 #else
 #define MMA_BYTES(types)                                                                      \
     UNROLL for (int i = 0; i < 4; ++i)                                                        \
@@ -30,9 +44,13 @@ __device__ inline void mma_halves(float* d, const u32* a, const u32* b) {
             : "r"(a[i]), "r"(b[i / 2]))
 
 __device__ inline void mma_halves(float* d, const u32* a, const u32* b) {
+    UNROLL for (int i = 0; i < 2; ++i) mma_eight_halves(d, a + 2 * i, b[i]);
+}
+
+__device__ inline void mma_halves(u32* d, const u32* a, const u32* b) {
     UNROLL for (int i = 0; i < 2; ++i) {
-        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
-            : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        asm("mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {%0,%1}, {%2,%3}, {%4}, {%0,%1};"
+            : "+r"(d[0]), "+r"(d[1])
             : "r"(a[2 * i]), "r"(a[2 * i + 1]), "r"(b[i]));
     }
 }

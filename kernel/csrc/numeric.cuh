@@ -29,13 +29,16 @@ __device__ inline float reciprocal(float x) {
 }
 
 // The low or high half of a word, as bf16 or fp16.
-template <bool kBfloat = BFLOAT>
+template <bool kBfloat = DTYPE == kBfloat16>
 __device__ inline float unpack(u32 word, int half) {
     if constexpr (kBfloat) return __uint_as_float(half ? word & 0xffff0000u : word << 16);
     float x;
     asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(u16(word >> 16 * half)));
     return x;
 }
+
+__device__ inline float to_float(float element) { return element; }
+__device__ inline float to_float(u16 element) { return unpack(element, 0); }
 
 __device__ inline u32 pack_halves(float low, float high) {
     u32 word;
@@ -49,17 +52,22 @@ __device__ inline u32 pack_halves(float low, float high) {
     return word;
 }
 
-// Two outputs. Rounding errors must not turn the type's largest values into infinities; NaN stays NaN.
+// Rounding errors must not turn a type's largest values into infinities; NaN stays NaN.
+__device__ inline float limit(float x) {
+    constexpr float kLargest = DTYPE == kFloat32 ? kFloatMax : DTYPE == kBfloat16 ? 0x1.fep127f : 65504.0f;
+    return fabsf(x) > kLargest ? copysignf(kLargest, x) : x;
+}
+
+// Two 16-bit outputs, within `limit`.
 __device__ inline u32 pack_output(float low, float high) {
+    constexpr bool kBfloat = DTYPE == kBfloat16;
 #if __CUDA_ARCH__ >= 900
     u32 word;
-    if constexpr (BFLOAT) asm("cvt.rn.satfinite.bf16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(low), "f"(high));
+    if constexpr (kBfloat) asm("cvt.rn.satfinite.bf16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(low), "f"(high));
     else asm("cvt.rn.satfinite.f16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(low), "f"(high));
     return word;
 #else
-    constexpr float kLargest = BFLOAT ? 0x1.fep127f : 65504.0f;
-    auto limit = [](float x) { return fabsf(x) > kLargest ? copysignf(kLargest, x) : x; };
-    if constexpr (!BFLOAT) return pack_halves(limit(low), limit(high));
+    if constexpr (!kBfloat) return pack_halves(limit(low), limit(high));
     auto nearest = [](float x) {
         const u32 bits = __float_as_uint(x);
         return x == x ? bits + 0x7fffu + (bits >> 16 & 1) : bits;
@@ -72,21 +80,6 @@ __device__ inline u32 pack_output(float low, float high) {
 __device__ inline u32 pack_low_bytes(float a, float b, float c, float d) {
     return __byte_perm(__byte_perm(__float_as_uint(a), __float_as_uint(b), 0x40),
                        __byte_perm(__float_as_uint(c), __float_as_uint(d), 0x40), 0x5410);
-}
-
-// Four floats from 0 to 255, rounded to bytes.
-__device__ inline u32 pack_weights(float a, float b, float c, float d) {
-#if __CUDA_ARCH__ >= 860
-    // The assembler fuses each pair of conversions with its packing.
-    u32 high, word;
-    asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, 0;" : "=r"(high) : "r"(__float2int_rn(d)), "r"(__float2int_rn(c)));
-    asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %3;"
-        : "=r"(word)
-        : "r"(__float2int_rn(b)), "r"(__float2int_rn(a)), "r"(high));
-    return word;
-#else
-    return pack_low_bytes(a + kMagic, b + kMagic, c + kMagic, d + kMagic);
-#endif
 }
 
 __device__ inline u32 add_bytes(u32 word, u32 sum) {
@@ -128,13 +121,18 @@ __device__ inline float lanes_sum(float x) {
     return x;
 }
 
+// Finite mask entries must stay finite: a row of nothing but the most negative one attends to all keys alike.
+__device__ inline float in_base_2(float entry) {
+    return entry == -infinity() ? entry : clamp(entry * kLog2E, -3e38f, 3e38f);
+}
+
 // What a mask entry adds to a logit.
 __device__ inline float mask_entry(const void* mask, int type, i64 index) {
-    if (type == kNoMask) return 0.0f;
-    if (type == kBoolMask) return static_cast<const u8*>(mask)[index] ? 0.0f : -infinity();
-    if (type == kFloatMask) return static_cast<const float*>(mask)[index];
+    if (type == kAbsent) return 0.0f;
+    if (type == kBool) return static_cast<const u8*>(mask)[index] ? 0.0f : -infinity();
+    if (type == kFloat32) return static_cast<const float*>(mask)[index];
     const u32 bits = static_cast<const u16*>(mask)[index];
-    return type == kBfloatMask ? unpack<true>(bits, 0) : unpack<false>(bits, 0);
+    return type == kBfloat16 ? unpack<true>(bits, 0) : unpack<false>(bits, 0);
 }
 
 // One key head's row of the key mask.
@@ -146,7 +144,7 @@ struct KeyMask {
     __device__ KeyMask(const Buffers& buffers, const Problem& problem, int head)
         : data(buffers.key_mask),
           type(problem.key_mask_type),
-          offset(type == kNoMask ? 0 : head_offset(problem, problem.key_mask, head)),
+          offset(type == kAbsent ? 0 : head_offset(problem, problem.key_mask, head)),
           stride(problem.key_mask.channel) {}
 
     __device__ float operator[](int key) const { return mask_entry(data, type, offset + key * stride); }

@@ -3,13 +3,13 @@
 #include "quantize_values.cuh"
 #include "statistics.cuh"
 
-static_assert(QUANTIZE_THREADS == BLOCK_N);
+constexpr int kRowBytes = QK_DIM * sizeof(Element);
 // As many as leave each thread the registers for its share of a tile of V.
-constexpr int kResidentThreads = !ALIGNED || QK_DIM > 128 ? 256 : QK_DIM > 64 ? 512 : 768;
+constexpr int kResidentThreads = !ALIGNED || kRowBytes > 256 ? 256 : kRowBytes > 128 ? 512 : 768;
 
 // One block per BLOCK_N tokens of one head of one tensor. Neighbouring blocks take neighbouring heads, which lie side
 // by side in memory.
-extern "C" __global__ void __launch_bounds__(QUANTIZE_THREADS, kResidentThreads / QUANTIZE_THREADS)
+extern "C" __global__ void __launch_bounds__(BLOCK_N, kResidentThreads / BLOCK_N)
     int8_attention_quantize(const __grid_constant__ Buffers buffers, const __grid_constant__ Problem problem) {
     __shared__ Block smem;
     follow_previous_kernel();

@@ -6,8 +6,6 @@
 
 constexpr int kChunks = QK_DIM / 32;  // of eight channels, per thread
 constexpr bool kWholeHadamard = (QK_DIM & (QK_DIM - 1)) == 0;
-constexpr float kScoreLimit = 2.07e6f;
-constexpr float kMeanSteps = 256.0f;
 constexpr float kSeedGain = (kWholeHadamard ? QK_DIM : 32) * kMeanSteps;
 
 using RowPart = float[kChunks][8];
@@ -17,11 +15,11 @@ __device__ inline int first_channel(int chunk) { return 32 * chunk + threadIdx.x
 
 // A thread's part of a row as it lies in memory, so that the next row can load while this one is worked on.
 struct RawRow {
-    alignas(16) u32 words[kChunks][4] = {};
+    RawChannels<8> chunks[kChunks];
 
     __device__ void load(const Buffers& buffers, const Problem& problem, int role, i64 offset) {
         UNROLL for (int c = 0; c < kChunks; ++c) {
-            load_channels(words[c], buffers.input[role] + offset, first_channel(c), problem.input[role].channel);
+            chunks[c].load(input(buffers, role) + offset, first_channel(c), problem.input[role].channel);
         }
     }
 
@@ -29,9 +27,17 @@ struct RawRow {
         UNROLL for (int c = 0; c < kChunks; ++c) {
             UNROLL for (int i = 0; i < 8; ++i) {
                 const int channel = first_channel(c) + i;
-                x[c][i] = fmaf(unpack(words[c][i / 2], i % 2), conditioning.gain[channel], conditioning.shift[channel]);
+                x[c][i] = fmaf(chunks[c][i], conditioning.gain[channel], conditioning.shift[channel]);
             }
         }
+    }
+
+    __device__ float dot(const float* vector) const {
+        float sum = 0.0f;
+        UNROLL for (int i = 0; i < 8 * kChunks; ++i) {
+            sum = fmaf(chunks[i / 8][i % 8], vector[first_channel(i / 8) + i % 8], sum);
+        }
+        return lanes_sum<4>(sum);
     }
 };
 
@@ -95,8 +101,9 @@ __device__ inline Seed query_seed(float seed) {
 }
 
 __device__ inline Seed key_seed(float seed, bool alive) {
-    const uint3 part = split(alive ? seed : 0.0f);
-    return {part.x | part.y << 16, part.z | part.x << 16, part.y | part.x << 16, split(alive ? kMagic : -infinity()).x};
+    const uint3 part = split(alive ? seed * kScoreStep : 0.0f);
+    const u32 start = split(alive ? kMagic * kScoreStep : -infinity()).x;
+    return {part.x | part.y << 16, part.z | part.x << 16, part.y | part.x << 16, start};
 }
 #else
 __device__ inline Seed query_seed(float seed) { return fmaxf(seed, kTiny); }  // 0 * -inf would revive a dead key
@@ -122,6 +129,13 @@ __device__ inline void quantize_queries(const Buffers& buffers, const Problem& p
         RowPart x;
         __syncthreads();  // in every round, or the conditioning would move into 64 registers
         const float finest = fmaxf(smem.conditioning.size * (1.0f / kMeanSteps), kTiny);
+        const int query_head = head * problem.group + member;
+        if (buffers.lse) {
+            // What removing K's mean takes from every logit of the row. The epilogue adds the rest.
+            const float removed = raw.dot(smem.conditioning.direction) * (problem.scale / kQkHeadroom);
+            float* lse = buffers.lse + i64(flat_head(problem, query_head)) * problem.queries;
+            if (threadIdx.x % 4 == 0 && query < problem.queries) lse[query] = removed;
+        }
         raw.condition(x, smem.conditioning);
         if (query + kQuarter < end) load(query + kQuarter);
         rotate(x);
@@ -133,12 +147,13 @@ __device__ inline void quantize_queries(const Buffers& buffers, const Problem& p
             }
             scale = fmaxf(scale, lanes_sum<4>(needed));
         }
-        QueryTile& out = query_tiles(buffers, problem, head * problem.group + member)[u32(query) / kQueryTile];
+        QueryTile& out = query_tiles(buffers, problem, query_head)[u32(query) / kQueryTile];
         const int row = u32(query) % kQueryTile;
         store_row(out.q, row, x, reciprocal(scale));
         if (threadIdx.x % 4 == 0) {
             out.seed[row] = query_seed(finest * reciprocal(scale));
             out.scale[row] = is_finite(x[0][0]) ? fminf(scale * problem.logit_unit, kFloatMax) : not_a_number();
+            if (query == 0 && member == 0) head_record(buffers, head).mean_step = finest * problem.logit_unit;
         }
     }
 }
@@ -190,8 +205,7 @@ __device__ inline void quantize_keys(const Buffers& buffers, const Problem& prob
         }
         store_row(out.k, row_of_key(quarter, key), x, reciprocal(scale));
         if (threadIdx.x % 4 == 0) {
-            const int place = WGMMA ? row_of_key(quarter, key) : key / 4 * 16 + quarter * 4 + key % 4;
-            out.seed[place] = key_seed(bias * reciprocal(scale) * kSeedGain, alive);
+            out.seed[place_of_seed(quarter, key)] = key_seed(bias * reciprocal(scale) * kSeedGain, alive);
         }
         if (threadIdx.x == 0) out.scales[quarter].k_scale = scale;
     }

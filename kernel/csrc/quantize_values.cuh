@@ -7,97 +7,160 @@
 // these keys, each with kWidth channels in every round.
 constexpr int kWidth = V_DIM <= 32 ? 2 : V_DIM <= 64 ? 4 : 8;
 constexpr int kRounds = (V_DIM + 16 * kWidth - 1) / (16 * kWidth);
+// Two rounds of float32 do not fit the registers, and are read twice.
+constexpr bool kHeld = kRounds == 1 || DTYPE != kFloat32;
+constexpr int kHeldRounds = kHeld ? kRounds : 1;
+
+__device__ inline int own_key(int i) { return i / 4 * kQuarter + threadIdx.x / 16 * 4 + i % 4; }
+__device__ inline int own_channel(int round) { return (16 * round + threadIdx.x % 16) * kWidth; }
+__device__ inline bool is_alive(const Block& smem, int key) { return smem.alive[key / kQuarter] >> key % kQuarter & 1; }
+
+// The largest `values[i]` of 16 neighbouring lanes goes to the ith of them.
+__device__ inline u32 scatter_largest(u32 (&values)[16]) {
+    UNROLL for (int half = 8; half; half /= 2) {
+        const bool upper = threadIdx.x & half;
+        UNROLL for (int i = 0; i < half; ++i) {
+            const u32 kept = upper ? values[i + half] : values[i], sent = upper ? values[i] : values[i + half];
+            values[i] = max(kept, __shfl_xor_sync(kWholeWarp, sent, half));
+        }
+    }
+    return values[0];
+}
+
+// The scales of a tile, which each warp works out for itself from the keys' ranges.
+struct ValueScales {
+    float of_tile;
+    float quarter_range, tile_range;  // eight lanes hold each quarter's
+    bool uneven;
+
+    __device__ explicit ValueScales(const Block& smem) {
+        constexpr int kKeys = BLOCK_N / 32;
+        const int first = threadIdx.x % 32 * kKeys;
+        u32 largest = 0;
+        float sum = 0.0f, least = kFloatMax;
+        UNROLL for (int key = first; key < first + kKeys; ++key) {
+            const float range = __uint_as_float(smem.value_range[key]);
+            largest = max(largest, smem.value_range[key]), sum += range * (1.0f / BLOCK_N);
+            if (is_alive(smem, key)) least = fminf(least, range);
+        }
+        UNROLL for (int step = 1; step < 32; step *= 2) {
+            if (step == 8) quarter_range = __uint_as_float(largest);
+            largest = max(largest, __shfl_xor_sync(kWholeWarp, largest, step));
+        }
+        tile_range = __uint_as_float(largest);
+        int alive = 0;
+        UNROLL for (int quarter = 0; quarter < 4; ++quarter) alive += __popc(smem.alive[quarter]);
+        const float mean = lanes_sum<32>(sum) * (BLOCK_N * reciprocal(alive));
+        uneven = FAST && __any_sync(kWholeWarp, tile_range > kLoudValue * mean || least < kQuietValue * mean);
+        // Sums in float32 run over all tiles, so there they share a scale, but those that would overflow.
+        of_tile = fmaxf(FAST        ? tile_range * (1.0f / 127)
+                        : HALF_SUMS ? tile_range * (1 / kHalfSumRange)
+                                    : fmaxf(tile_range * 0x1p-15f, smem.conditioning.size * 0x1p-6f),
+                        kTiny);
+    }
+
+    // Shares multiply the weights before these are rounded, so those of quarters must stay close.
+    __device__ float of_own_quarter() const {
+        return FAST && !uneven ? fmaxf(fmaxf(quarter_range, tile_range / 8) * (1.0f / 127), kTiny) : of_tile;
+    }
+
+    __device__ float share_steps(const Block& smem, int key) const {
+        const float octaves = fast_log2(tile_range) - fast_log2(__uint_as_float(smem.value_range[key]));
+        return clamp(floorf(octaves * kShareStepsPerOctave), 0.0f, kMostShareSteps);
+    }
+};
+
+__device__ inline void store_scales(KeyTile& out, Head& record, const ValueScales& scales, const Block& smem) {
+    if constexpr (FAST) out.share_steps[threadIdx.x] = scales.uneven ? scales.share_steps(smem, threadIdx.x) : 0.0f;
+    if (threadIdx.x >= 32 || threadIdx.x % 8) return;
+    const int quarter = threadIdx.x / 8;
+    const float share = FAST && !scales.uneven ? scales.of_own_quarter() * reciprocal(scales.of_tile) : 1.0f;
+    out.scales[quarter].log_share = smem.alive[quarter] ? fast_log2(share) : -infinity();
+    out.scales[quarter].inverse_share = scales.uneven ? 0.0f : reciprocal(share);
+    out.scales[quarter].v_scale = scales.of_tile;
+    const float top = is_finite(scales.tile_range) ? scales.of_tile : not_a_number();
+    if (quarter == 0) atomicMax(&record.top_v_scale, __float_as_uint(top));
+}
+
+// One channel of the thread's keys. A dead key's weight is zero, which cancels any byte but not a NaN.
+__device__ inline void store_channel(KeyTile& out, int channel, const float (&x)[16], const float (&inverse)[16]) {
+    alignas(16) u32 packed[2][4];
+    UNROLL for (int quarter = 0; quarter < 4; ++quarter) {
+        float r[4];
+        UNROLL for (int i = 0; i < 4; ++i) {
+            const int key = 4 * quarter + i;
+            if constexpr (FAST) r[i] = fmaf(x[key], inverse[key], kMagic + kValueZero);
+            else r[i] = inverse[key] == 0.0f ? 0.0f : x[key] * inverse[key];
+        }
+        packed[0][quarter] = FAST ? pack_low_bytes(r[0], r[1], r[2], r[3]) : pack_halves(r[0], r[1]);
+        packed[1][quarter] = pack_halves(r[2], r[3]);
+    }
+    constexpr int kColumns = FAST ? 1 : 2;
+    UNROLL for (int i = 0; i < kColumns; ++i) {
+        out.v[threadIdx.x / 16 * kColumns + i][row_of_channel(channel)] = *reinterpret_cast<uint4*>(packed[i]);
+    }
+}
 
 __device__ inline void quantize_values(const Buffers& buffers, const Problem& problem, int head, int tile,
                                        Block& smem) {
     const Strides& strides = problem.input[kValue];
-    const u16* rows = buffers.input[kValue] + head_offset(problem, strides, head);
-    const int column = threadIdx.x / 16;
-    auto channel_at = [](int round) { return int(16 * round + threadIdx.x % 16) * kWidth; };
-
-    alignas(16) u32 words[kRounds][16][kWidth / 2] = {};
-    UNROLL for (int i = 0; i < 16; ++i) {
-        const int key = min(tile * BLOCK_N + i / 4 * kQuarter + 4 * column + i % 4, problem.keys - 1);
-        UNROLL for (int round = 0; round < kRounds; ++round) {
-            load_channels(words[round][i], rows + key * strides.token, channel_at(round), strides.channel);
+    const Element* rows = input(buffers, kValue) + head_offset(problem, strides, head);
+    RawChannels<kWidth> raw[kHeldRounds][16];
+    auto load = [&](int round) {
+        UNROLL for (int i = 0; i < 16; ++i) {
+            const int key = min(tile * BLOCK_N + own_key(i), problem.keys - 1);
+            raw[round % kHeldRounds][i] = {};
+            raw[round % kHeldRounds][i].load(rows + key * strides.token, own_channel(round), strides.channel);
         }
-    }
+    };
+    auto conditioned = [&](float value, int channel) {
+        return fmaf(value, smem.conditioning.gain[channel], smem.conditioning.shift[channel]);
+    };
+    UNROLL for (int round = 0; round < kRounds && kHeld; ++round) load(round);
     Head& record = head_record(buffers, head);
     if (threadIdx.x < 32) condition_values(record, tile == 0, smem.conditioning);
     find_alive(buffers, problem, head, tile, smem);
     __syncthreads();
 
-    auto is_alive = [&](int i) { return smem.alive[i / 4] >> 4 * column & 1 << i % 4; };
-    auto value = [&](u32 word, int channel, int half) {
-        const Conditioning& by = smem.conditioning;
-        return fmaf(unpack(word, half), by.gain[channel + half], by.shift[channel + half]);
-    };
-    UNROLL for (int quarter = 0; quarter < 4; ++quarter) {
-        u32 largest = 0;
-        UNROLL for (int round = 0; round < kRounds; ++round) {
-            UNROLL for (int i = 4 * quarter; i < 4 * quarter + 4; ++i) {
-                u32 of_key = 0;
-                const int channel = min(channel_at(round), QK_DIM - kWidth);
-                UNROLL for (int c = 0; c < kWidth; ++c) {
-                    of_key = max_magnitude(of_key, value(words[round][i][c / 2], channel + c / 2 * 2, c % 2));
-                }
-                if (is_alive(i) && channel_at(round) < V_DIM) largest = max(largest, of_key);
+    u32 ranges[16] = {};
+#pragma unroll(kHeldRounds)
+    for (int round = 0; round < kRounds; ++round) {
+        if (own_channel(round) >= V_DIM) break;
+        if (!kHeld) load(round);
+        UNROLL for (int i = 0; i < 16; ++i) {
+            UNROLL for (int c = 0; c < kWidth; ++c) {
+                ranges[i] = max_magnitude(ranges[i], conditioned(raw[round % kHeldRounds][i][c], own_channel(round) + c));
             }
         }
-        UNROLL for (int step = 1; step < 32; step *= 2) {
-            largest = max(largest, __shfl_xor_sync(kWholeWarp, largest, step));
-        }
-        if (threadIdx.x % 32 == 0) atomicMax(&smem.largest[quarter], largest);
     }
+    const u32 range = scatter_largest(ranges);
+    const int ranged_key = own_key(threadIdx.x % 16);
+    smem.value_range[ranged_key] = is_alive(smem, ranged_key) ? range : 0;
     __syncthreads();
 
-    const float of_tile =
-        __uint_as_float(max(max(smem.largest[0], smem.largest[1]), max(smem.largest[2], smem.largest[3])));
-    const float tile_scale =
-        fmaxf(FAST ? of_tile * (1.0f / 127) : fmaxf(of_tile * 0x1p-15f, smem.conditioning.size * 0x1p-6f), kTiny);
-    auto scale_of = [&](int quarter) {
-        const float range = fmaxf(__uint_as_float(smem.largest[quarter]), of_tile / 8);
-        return FAST ? fmaxf(range * (1.0f / 127), kTiny) : tile_scale;
-    };
+    const ValueScales scales(smem);
     KeyTile& out = key_tiles(buffers, problem, head)[tile];
-    if (threadIdx.x < 4) {
-        const float share = FAST ? scale_of(threadIdx.x) * reciprocal(tile_scale) : 1.0f;
-        QuarterScales& scales = out.scales[threadIdx.x];
-        scales.log_share = smem.alive[threadIdx.x] ? fast_log2(share) : -infinity();
-        scales.inverse_share = reciprocal(share);
-        scales.v_scale = tile_scale;
-        const float top = is_finite(of_tile) ? tile_scale : not_a_number();
-        if (threadIdx.x == 0) atomicMax(&record.top_v_scale, __float_as_uint(top));
-    }
+    store_scales(out, record, scales, smem);
+    // Each lane works out one key's factor, for the 16 that share it.
+    float own = __shfl_sync(kWholeWarp, reciprocal(scales.of_own_quarter()), ranged_key / kQuarter * 8);
+    if (scales.uneven) own *= fast_exp2(scales.share_steps(smem, ranged_key) * (1 / kShareStepsPerOctave));
+    own = is_alive(smem, ranged_key) ? fminf(own, kFloatMax) : 0.0f;
+    float inverse[16];
+    UNROLL for (int i = 0; i < 16; ++i) inverse[i] = __shfl_sync(kWholeWarp, own, i, 16);
 
-    float inverse[4];
-    UNROLL for (int quarter = 0; quarter < 4; ++quarter) inverse[quarter] = reciprocal(scale_of(quarter));
-    UNROLL for (int round = 0; round < kRounds; ++round) {
-        if (channel_at(round) >= V_DIM) break;
+#pragma unroll(kHeldRounds)
+    for (int round = 0; round < kRounds; ++round) {
+        if (own_channel(round) >= V_DIM) break;
+        if (!kHeld) load(round);
         // Unrolled, this loop would keep all values unpacked from above, in twice the registers.
 #pragma unroll 1
-        for (int channel = channel_at(round); channel < channel_at(round) + kWidth; channel += 2) {
-            UNROLL for (int half = 0; half < 2; ++half) {
-                alignas(16) u32 packed[2][4];
-                UNROLL for (int quarter = 0; quarter < 4; ++quarter) {
-                    float r[4];
-                    UNROLL for (int i = 0; i < 4; ++i) {
-                        const float x = value(words[round][4 * quarter + i][0], channel, half);
-                        // A dead key's weight is zero, which cancels any byte but not a NaN.
-                        if constexpr (FAST) r[i] = fmaf(x, inverse[quarter], kMagic + kValueZero);
-                        else r[i] = is_alive(4 * quarter + i) ? x * inverse[quarter] : 0.0f;
-                    }
-                    packed[0][quarter] = FAST ? pack_low_bytes(r[0], r[1], r[2], r[3]) : pack_halves(r[0], r[1]);
-                    packed[1][quarter] = pack_halves(r[2], r[3]);
-                }
-                constexpr int kColumns = FAST ? 1 : 2;
-                UNROLL for (int i = 0; i < kColumns; ++i) {
-                    out.v[column * kColumns + i][row_of_channel(channel) + half] = *reinterpret_cast<uint4*>(packed[i]);
-                }
+        for (int channel = own_channel(round); channel < own_channel(round) + kWidth; channel += 2) {
+            UNROLL for (int c = 0; c < 2; ++c) {
+                float x[16];
+                UNROLL for (int i = 0; i < 16; ++i) x[i] = conditioned(raw[round % kHeldRounds][i][c], channel + c);
+                store_channel(out, channel + c, x, inverse);
             }
-            UNROLL for (int i = 0; i < 16; ++i) {
-                UNROLL for (int word = 1; word < kWidth / 2; ++word) words[round][i][word - 1] = words[round][i][word];
-            }
+            UNROLL for (int i = 0; i < 16; ++i) raw[round % kHeldRounds][i].drop_two();
         }
     }
 }

@@ -4,10 +4,8 @@
 
 #include "numeric.cuh"
 
-constexpr int kSamples = 160;
-constexpr int kStatisticsWarps = STATISTICS_THREADS / 32;
+constexpr int kStatisticsWarps = kStatisticsThreads / 32;
 constexpr int kSamplesPerThread = kSamples / kStatisticsWarps;
-constexpr float kMaskedBelow = 9000.0f;
 
 // Combines one value per warp, lane by lane, in a fixed order.
 template <typename T, typename Combine>
@@ -29,14 +27,14 @@ struct LiveKeys {
 __device__ inline LiveKeys find_live_keys(const KeyMask& mask, int keys) {
     float top = -infinity();
 #pragma unroll 8
-    for (int key = threadIdx.x; key < keys; key += STATISTICS_THREADS) top = fmaxf(top, mask[key]);
+    for (int key = threadIdx.x; key < keys; key += kStatisticsThreads) top = fmaxf(top, mask[key]);
     top = across_warps(lanes_max<32>(top), [](float a, float b) { return fmaxf(a, b); });
     const float from = fmaxf(top - kMaskedBelow, -kFloatMax);
 
     int2 ends = {keys - 1, 0};
     auto widen = [](int2 a, int2 b) { return int2{min(a.x, b.x), max(a.y, b.y)}; };
 #pragma unroll 8
-    for (int key = threadIdx.x; key < keys; key += STATISTICS_THREADS) {
+    for (int key = threadIdx.x; key < keys; key += kStatisticsThreads) {
         if (mask[key] >= from) ends = widen(ends, {key, key});
     }
     UNROLL for (int step = 1; step < 32; step *= 2) {
@@ -57,7 +55,7 @@ __device__ inline float2 moments(const float (&sample)[kSamplesPerThread], const
 }
 
 // One block per key head, tensor and 32 channels.
-extern "C" __global__ void __launch_bounds__(STATISTICS_THREADS, __CUDA_ARCH__ < 1000 ? 3 : 2)
+extern "C" __global__ void __launch_bounds__(kStatisticsThreads, __CUDA_ARCH__ < 1000 ? 3 : 2)
     int8_attention_statistics(const __grid_constant__ Buffers buffers, const __grid_constant__ Problem problem) {
     follow_previous_kernel();
     constexpr int kBlocksPerTensor = QK_DIM / 32;
@@ -68,7 +66,7 @@ extern "C" __global__ void __launch_bounds__(STATISTICS_THREADS, __CUDA_ARCH__ <
     const int tokens = role == kQuery ? problem.queries : problem.keys;
 
     const KeyMask mask(buffers, problem, head);
-    const bool masked = role != kQuery && mask.type != kNoMask;
+    const bool masked = role != kQuery && mask.type != kAbsent;
     const LiveKeys live = masked ? find_live_keys(mask, tokens) : LiveKeys{-kFloatMax, 0, group * tokens - 1};
 
     // Lane i finds the warp's i-th token: one from each of equal stretches, at a place that no image width repeats.
@@ -79,9 +77,9 @@ extern "C" __global__ void __launch_bounds__(STATISTICS_THREADS, __CUDA_ARCH__ <
                     picked % tokens * strides.token;
     const u32 usable = __ballot_sync(kWholeWarp, !masked || mask[picked] >= live.from);
 
-    const u16* column = buffers.input[role] + min(channel, HEAD_DIM - 1) * strides.channel;
+    const Element* column = input(buffers, role) + min(channel, HEAD_DIM - 1) * strides.channel;
     float sample[kSamplesPerThread], weight[kSamplesPerThread];
-    UNROLL for (int i = 0; i < kSamplesPerThread; ++i) sample[i] = unpack(column[__shfl_sync(kWholeWarp, row, i)], 0);
+    UNROLL for (int i = 0; i < kSamplesPerThread; ++i) sample[i] = to_float(column[__shfl_sync(kWholeWarp, row, i)]);
     const float gain = role == kValue ? kVHeadroom : role == kKey ? kQkHeadroom : kQkHeadroom * problem.q_sign;
     UNROLL for (int i = 0; i < kSamplesPerThread; ++i) {
         const bool counts = (usable >> i & 1) && channel < HEAD_DIM && is_finite(sample[i]);

@@ -12,6 +12,10 @@ struct Barrier {
         asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
     }
 
+    __device__ void arrive() {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+    }
+
     __device__ void arrive_as_warp() {
         __syncwarp();  // orders the other lanes' reads before the arrival, which electing alone does not
         asm volatile("{ .reg .pred chosen; elect.sync _|chosen, -1; @chosen mbarrier.arrive.shared::cta.b64 _, [%0]; }"
@@ -47,9 +51,9 @@ __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" 
 __device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // The compiler does not know that the products run on, so their registers are pinned behind the wait.
-template <typename Accumulators>
+template <int kLaterGroups = 0, typename Accumulators>
 __device__ inline void wgmma_wait(Accumulators& accumulators) {
-    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLaterGroups) : "memory");
     pin(accumulators);
 }
 

@@ -50,12 +50,6 @@ def test_the_error_names_argument_value_and_limit(function, change, argument, me
     assert error.value.argument == argument
 
 
-def test_only_the_reference_takes_float32():
-    with pytest.raises(kernel.AttentionError, match="float32"):
-        kernel.attention(GOOD.float(), GOOD.float(), GOOD.float())
-    assert kernel.reference_attention(GOOD.float(), GOOD.float(), GOOD.float()).dtype == torch.float32
-
-
 def test_cpu_tensors():
     with pytest.raises(kernel.KernelUnavailable, match=r"cpu.*NVIDIA"):
         kernel.attention(GOOD, GOOD, GOOD)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from int8_attention import kernel
-from int8_attention.kernel import cards, config, dispatch, selfcheck, speed_rule, variants
+from int8_attention.kernel import cards, config, launch, selfcheck, speed_rule, variants
 from int8_attention.kernel.jit.errors import JitError
 
 from .engines import Engine, gpu_engines
@@ -137,7 +137,7 @@ def test_a_broken_variant_is_turned_off_with_one_message(good, bad, monkeypatch,
     assert broken != variants.sources()
     monkeypatch.setattr("int8_attention.kernel.jit.cache._chosen", tmp_path)
     monkeypatch.setattr(cards, "_cards", {})
-    monkeypatch.setattr(dispatch, "_plans", {})
+    monkeypatch.setattr(launch, "_plans", {})
     engine = Engine("cuda", "fast")
     inputs = engine.inputs(1, 2, 100, 200, 64)
     with monkeypatch.context() as patch:

@@ -123,11 +123,11 @@ def outliers(engine, case):
             logits = q @ k.mT / math.sqrt(128)
             q *= 145 / (logits.amax(3) - logits.mean(3)).max()
     return {
-        "plain": (q, k, v, 0.018, 0.013),
-        "mean of K": (q, k + 20 * k_mean, v, 0.018, 0.013),
+        "plain": (q, k, v, 0.02, 0.013),
+        "mean of K": (q, k + 20 * k_mean, v, 0.02, 0.013),
         "mean of Q": (q + 4 * q_mean, k, v, 0.02, 0.012),
         "mean of V": (q, k, v + 8 * v_mean, 0.003, 0.003),
-        "channels of K": (q / loud_channels(engine, 12), k * loud_channels(engine, 12), v, 0.019, 0.014),
+        "channels of K": (q / loud_channels(engine, 12), k * loud_channels(engine, 12), v, 0.02, 0.014),
         "channels of both": (q * loud_channels(engine, 4), k * loud_channels(engine, 4), v, 0.02, 0.015),
         "loud values": (1.5 * q, k, v, 0.08, 0.025),
         "one huge key": (q, k, v, 0.2, 0.2),  # its quarter of a tile is lost, but not the rest

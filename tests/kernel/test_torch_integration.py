@@ -8,7 +8,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 
 from int8_attention import kernel
-from int8_attention.kernel import dispatch, plan
+from int8_attention.kernel import dispatch, launch, plan
 
 from .engines import Engine, gpu_engines, worst_head
 
@@ -32,7 +32,7 @@ def test_launching_heads_in_groups_changes_no_bit(engine, kv_heads, monkeypatch)
     q, k, v = engine.inputs(4, 6, 200, 300, 128, kv_heads=kv_heads)
     masks = (None, engine.noise(4, 1, 1, 300) > 0, engine.noise(4, 6, 200, 300) > 0)
     expected = [engine(q, k, v, mask) for mask in masks]
-    monkeypatch.setattr(dispatch, "_plans", {})
+    monkeypatch.setattr(launch, "_plans", {})
     monkeypatch.setattr(plan, "heads_per_launch", lambda *_: 5)
     with kernel.record_stages() as stages:
         assert all(torch.equal(engine(q, k, v, mask), out) for mask, out in zip(masks, expected, strict=True))

@@ -1,0 +1,172 @@
+// What leaving out each key tile would cost the neediest row of a block of queries, from the tiles' summaries:
+//
+//   need = weight^2 * (the tile's energy + |out - V's mean|^2) / |out|^2
+//
+// A first pass estimates each row's total weight and its output, and a second the needs. A warp takes 32 rows.
+#pragma once
+
+#include "mma.cuh"
+#include "summary.cuh"
+
+constexpr int kRows = 4;  // per thread: two slabs, and two rows of each
+
+// Over the live tiles of a head.
+struct HeadSummary {
+    float top_mass = -kFloatMax, typical_scale;
+
+    __device__ HeadSummary(const Summary* all, int tiles) {
+        float log_scales = 0.0f, alive = 0.0f;
+        for (int tile = threadIdx.x % 32; tile < tiles; tile += 32) {
+            const TileSummary summary = summary_of(all, tile);
+            top_mass = fmaxf(top_mass, summary.log_mass);
+            if (summary.log_mass > -infinity()) log_scales += fast_log2(summary.k_scale), alive += 1.0f;
+        }
+        top_mass = lanes_max<32>(top_mass);
+        typical_scale = fast_exp2(lanes_sum<32>(log_scales) * reciprocal(fmaxf(lanes_sum<32>(alive), 1.0f)));
+    }
+};
+
+// A thread's rows, with the two tiles of each summary that its accumulators hold.
+struct SurveyRows {
+    u32 q[2][kSteps][4];
+    float scale[kRows], temper[kRows], top_mass;
+
+    __device__ SurveyRows(const QueryTile& tile, int first_row, const HeadSummary& head) : top_mass(head.top_mass) {
+        const int quad = threadIdx.x % 4;
+        UNROLL for (int r = 0; r < kRows; ++r) {
+            const int row = first_row + 8 * r + threadIdx.x % 32 / 4;
+            int squares = 0;
+            UNROLL for (int step = 0; step < kSteps; ++step) {
+                const uint2 bytes = reinterpret_cast<const uint2*>(&tile.q[2 * step + quad / 2][row])[quad % 2];
+                q[r / 2][step][r % 2] = bytes.x, q[r / 2][step][r % 2 + 2] = bytes.y;
+                asm("dp4a.s32.s32 %0, %1, %1, %0; dp4a.s32.s32 %0, %2, %2, %0;" : "+r"(squares) : "r"(bytes.x), "r"(bytes.y));
+            }
+            const float norm = __fsqrt_rz(lanes_sum<4>(squares));
+            const float spread = tile.scale[row] * head.typical_scale * (norm * kKeyRms);
+            temper[r] = clamp(kTrustedSpread * reciprocal(spread), kTiny, 1.0f);
+            scale[r] = tile.scale[row] * temper[r];
+        }
+    }
+
+    __device__ void weigh(float (&weight)[kRows][2], TileSummary (&tiles)[2], const Summary& summary) const {
+        const int lane = threadIdx.x % 32, first = lane % 4 * 2;
+        float slope[kRows][2], offset[kRows][2];
+        UNROLL for (int t = 0; t < 2; ++t) {
+            *reinterpret_cast<float4*>(&tiles[t]) = __ldg(reinterpret_cast<const float4*>(&summary.tiles[first + t]));
+            UNROLL for (int r = 0; r < kRows; ++r) {
+                slope[r][t] = scale[r] * tiles[t].k_scale;
+                offset[r][t] = fmaf(slope[r][t], -kMagic, (tiles[t].log_mass - top_mass) * temper[r]);
+                weight[r][t] = 0.0f;
+            }
+        }
+        alignas(16) float share[2][kPools];
+        UNROLL for (int i = 0; i < kPools / 2; ++i) {
+            reinterpret_cast<float4*>(share)[i] = __ldg(reinterpret_cast<const float4*>(summary.pool_share[first]) + i);
+        }
+        UNROLL for (int pair = 0; pair < kPools / 2; ++pair) {
+            u32 scores[2][2][4];  // [pool][slab]
+            UNROLL for (int i = 0; i < 16; ++i) scores[i / 8][i / 4 % 2][i % 4] = __float_as_uint(kMagic);
+            UNROLL for (int step = 0; step < kSteps; ++step) {
+                const uint4 keys = __ldg(reinterpret_cast<const uint4*>(summary.k[pair][step][lane]));
+                const u32 b[4] = {keys.x, keys.y, keys.z, keys.w};
+                UNROLL for (int i = 0; i < 4; ++i) mma_signed(scores[i / 2][i % 2], q[i % 2][step], b + i / 2 * 2);
+            }
+            UNROLL for (int i = 0; i < 16; ++i) {
+                const int pool = i / 8, r = i / 2 % 4, t = i % 2;
+                const float logit = fmaf(__uint_as_float(scores[pool][r / 2][i % 4]), slope[r][t], offset[r][t]);
+                weight[r][t] = fmaf(fast_exp2(logit), share[t][2 * pair + pool], weight[r][t]);
+            }
+        }
+        UNROLL for (int i = 0; i < 2 * kRows; ++i) weight[i / 2][i % 2] = fminf(weight[i / 2][i % 2], 0x1p100f);
+    }
+};
+
+__device__ inline void prefetch(const Summary* all, int number, int count) {
+    if (number < count && threadIdx.x < sizeof(Summary) / 128) {
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(reinterpret_cast<const u8*>(all + number) + 128 * threadIdx.x));
+    }
+}
+
+// What the first pass finds of each row.
+struct RowEstimates {
+    float per_weight[kRows];  // 1 / (total weight * |out|)
+    float away[kRows];        // |out - V's mean|^2
+
+    __device__ RowEstimates(const SurveyRows& rows, const Summary* all, int count, const Head& record) {
+        float sketch[2][kSketchDim / 2] = {}, total[kRows] = {}, noise[kRows] = {};
+        // Weights are kept within fp16 by a unit that follows their maximum.
+        float per_unit[kRows] = {0x1p100f, 0x1p100f, 0x1p100f, 0x1p100f};
+#pragma unroll 1
+        for (int number = 0; number < count; ++number) {
+            prefetch(all, number + 2, count);
+            float weight[kRows][2], largest = 0.0f;
+            TileSummary tiles[2];
+            const uint4 values = __ldg(reinterpret_cast<const uint4*>(all[number].sketch[threadIdx.x % 32]));
+            rows.weigh(weight, tiles, all[number]);
+            UNROLL for (int r = 0; r < kRows; ++r) largest = fmaxf(largest, fmaxf(weight[r][0], weight[r][1]) * per_unit[r]);
+            if (__any_sync(kWholeWarp, largest > 0x1p14f)) {
+                UNROLL for (int r = 0; r < kRows; ++r) {
+                    const float wanted = fminf(per_unit[r], reciprocal(lanes_max<4>(fmaxf(weight[r][0], weight[r][1]))));
+                    const float shrink = wanted * reciprocal(per_unit[r]);
+                    per_unit[r] = wanted, total[r] *= shrink, noise[r] *= shrink * shrink;
+                    UNROLL for (int i = 0; i < kSketchDim / 4; ++i) sketch[r / 2][i / 2 * 4 + r % 2 * 2 + i % 2] *= shrink;
+                }
+            }
+            u32 halves[kRows];
+            UNROLL for (int r = 0; r < kRows; ++r) {
+                const float a = weight[r][0] * per_unit[r], b = weight[r][1] * per_unit[r];
+                halves[r] = pack_halves(a, b);
+                total[r] += a + b;
+                noise[r] = fmaf(a * a, tiles[0].noise, fmaf(b * b, tiles[1].noise, noise[r]));
+            }
+            const u32 b[4] = {values.x, values.y, values.z, values.w};
+            UNROLL for (int i = 0; i < 8; ++i) mma_eight_halves(sketch[i % 2] + i / 2 * 4, halves + i % 2 * 2, b[i / 2]);
+        }
+        UNROLL for (int r = 0; r < kRows; ++r) {
+            const float per_total = reciprocal(lanes_sum<4>(total[r]));
+            float size = noise[r] * per_total * per_total;
+            away[r] = 0.0f;
+            UNROLL for (int i = 0; i < kSketchDim / 4; ++i) {
+                const float centred = sketch[r / 2][i / 2 * 4 + r % 2 * 2 + i % 2] * per_total;
+                const float whole = centred + record.mean_sketch[i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2];
+                away[r] = fmaf(centred, centred, away[r]), size = fmaf(whole, whole, size);
+            }
+            away[r] = lanes_sum<4>(away[r]);
+            per_weight[r] = per_unit[r] * per_total * rsqrtf(lanes_sum<4>(size));
+        }
+    }
+};
+
+// Leaves each tile's need in `needs`: negative for a dead tile. NaN, from a bad query or value, counts as no need.
+__device__ inline void survey(const Buffers& buffers, const Problem& problem, const WorkItem& item, float* needs) {
+    const Summary* all = summaries(buffers, problem, item.head);
+    const int count = summary_count(problem), first_row = item.first_query + threadIdx.x / 32 * 32;
+    for (int tile = threadIdx.x; tile < count * kSummaryTiles; tile += THREADS) {
+        needs[tile] = summary_of(all, tile).log_mass > -infinity() ? 0.0f : -1.0f;
+    }
+    __syncthreads();
+    const QueryTile& queries = query_tiles(buffers, problem, item.query_head)[first_row / kQueryTile];
+    const SurveyRows rows(queries, first_row % kQueryTile, HeadSummary(all, problem.key_tiles));
+    const RowEstimates estimates(rows, all, count, head_record(buffers, item.head));
+#pragma unroll 1
+    for (int number = 0; number < count; ++number) {
+        prefetch(all, number + 2, count);
+        float weight[kRows][2], need[2] = {};
+        TileSummary tiles[2];
+        rows.weigh(weight, tiles, all[number]);
+        UNROLL for (int i = 0; i < 2 * kRows; ++i) {
+            const int r = i / 2, t = i % 2;
+            const float relative = weight[r][t] * estimates.per_weight[r];
+            need[t] = fmaxf(need[t], relative * relative * (tiles[t].energy + estimates.away[r]));
+        }
+        // Lanes 0 to 3 gather the first tiles of their pairs, and lanes 4 to 7 the second.
+        const int lane = threadIdx.x % 32, second = lane / 4 % 2;
+        float own = fmaxf(second ? need[1] : need[0], __shfl_xor_sync(kWholeWarp, second ? need[0] : need[1], 4));
+        UNROLL for (int step = 8; step < 32; step *= 2) own = fmaxf(own, __shfl_xor_sync(kWholeWarp, own, step));
+        if (lane < 8 && own > 0.0f) {
+            int* slot = reinterpret_cast<int*>(needs) + number * kSummaryTiles + lane % 4 * 2 + second;
+            atomicMax(slot, __float_as_int(fminf(own, 1e30f)));
+        }
+    }
+    __syncthreads();
+}

@@ -1,0 +1,91 @@
+"""From the key tiles' needs to their chances, and to a draw. csrc/draw.cuh does the same.
+
+Drawing with chance p and weighting by 1 / p adds a relative variance of need * (1 / p - 1). For a given sum of that,
+the fewest tiles are drawn where p is a gain times the root of the need, up to 1.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .shared import (
+    BISECTIONS,
+    CHANCE_FLOOR,
+    DENSE_FROM,
+    LEAST_LOG_GAIN,
+    LEVELS_PER_OCTAVE,
+    MOST_LEVELS,
+    MOST_LOG_GAIN,
+    TINY,
+    WORST_ROW_SLACK,
+)
+
+_WORD = 2**32 - 1
+
+
+class Sparsity(NamedTuple):
+    tolerance: float
+    density: float | None
+    seed: int
+
+
+def draw(needs: Tensor, head: int, sparsity: Sparsity) -> Tensor:
+    """log2 of each tile's weight, [blocks of queries, key tiles]; -inf for one that is not drawn."""
+    chance = chances(needs, sparsity.tolerance, sparsity.density)
+    # The chance is rounded before the draw, so the weight is exactly its inverse.
+    log_weight = (-LEVELS_PER_OCTAVE * chance.log2()).round().clamp(0, MOST_LEVELS) / LEVELS_PER_OCTAVE
+    drawn = (chance > 0) & (random_numbers(sparsity.seed, head, *needs.shape, needs.device) < (-log_weight).exp2())
+    return log_weight.where(drawn, -torch.inf)
+
+
+def chances(needs: Tensor, tolerance: float, density: float | None) -> Tensor:
+    alive, roots = needs >= 0, needs.clamp(min=0).sqrt()
+    living, known = alive.sum(1, keepdim=True), needs.amax(1, keepdim=True) >= TINY
+    roots = roots + torch.where(known, CHANCE_FLOOR * roots.sum(1, keepdim=True) / living, 1)
+    roots = roots / roots.amax(1, keepdim=True)
+
+    def at(log_gain: Tensor) -> Tensor:
+        # The neediest tile is always drawn, so that no row is left without weight.
+        return (log_gain.exp2() * roots).clamp(max=1).where(alive, 0).scatter(1, needs.argmax(1, keepdim=True), 1)
+
+    def is_enough(chance: Tensor) -> Tensor:
+        if density is not None:
+            return chance.sum(1, keepdim=True) >= density * living
+        return (needs * (1 / chance - 1)).where(alive, 0).sum(1, keepdim=True) <= WORST_ROW_SLACK * tolerance**2
+
+    low, high = (needs.new_full((len(needs), 1), end) for end in (LEAST_LOG_GAIN, MOST_LOG_GAIN))
+    for _ in range(BISECTIONS):
+        middle = (low + high) / 2
+        enough = is_enough(at(middle))
+        low, high = low.where(enough, middle), middle.where(enough, high)
+    if density is None:
+        high = high.where(known & (at(high).sum(1, keepdim=True) <= DENSE_FROM * living), torch.inf)
+    return at(high)
+
+
+def random_numbers(seed: int, head: int, blocks: int, tiles: int, device: torch.device) -> Tensor:
+    """Uniform in [0, 1), and spread evenly over each aligned run of 2^n tiles.
+
+    A tile's number does not depend on any chance, so like inputs, such as CFG's two prompts, get like draws.
+    """
+    key = torch.full((blocks, 1), seed & _WORD, device=device)
+    for part in (seed >> 32, head, torch.arange(blocks, device=device)[:, None]):
+        key = _mix(key) + part
+    key = _mix(key)
+    tile = torch.arange(tiles, device=device)
+    x = (sum((tile >> bit & 1) << 31 - bit for bit in range(16)) + key) & _WORD
+    for step in range(1, 5):
+        # An even factor lets a bit depend only on those below it. In two parts, the product fits 63 bits.
+        factor = _mix(key + step) & ~1
+        x = x ^ (x * (factor & 0xFFFF) + ((x * (factor >> 16) & 0xFFFF) << 16)) & _WORD
+    return (x >> 8) / 2**24
+
+
+def _mix(x: Tensor) -> Tensor:
+    x = x & _WORD
+    for _ in range(2):
+        x = (x ^ x >> 16) * 0x45D9F3B & _WORD
+    return x ^ x >> 16

@@ -1,0 +1,135 @@
+"""The constants and structs that Python and CUDA share. CUDA gets them as the header `shared.cuh`, made from these.
+
+Every number of this module with a public name is there too: SCORE_LIMIT as kScoreLimit.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable
+
+QUERY_TILE = 64
+STATISTICS_THREADS = 256
+SAMPLES = 160
+TINY = 2.0**-126
+# Inputs shrink by these powers of two first, so that no sum of finite values overflows.
+QK_HEADROOM = 2.0**-16
+V_HEADROOM = 2.0**-10
+# A score is the sum of an integer product and a bias, each below this, so that it fits a float's mantissa.
+SCORE_LIMIT = 2.07e6
+# The finest step of a query is the norm of Q's mean over this.
+MEAN_STEPS = 256.0
+# An additive entry this far below its row's largest counts as masked; -10000 is a common padding value.
+MASKED_BELOW = 9000.0
+
+# A tile is uneven if a value's range is this far above or below the tile's mean. Each key then has its own scale, as
+# a count of steps below the tile's.
+LOUD_VALUE = 5.0
+QUIET_VALUE = 1 / 6
+SHARE_STEPS_PER_OCTAVE = 4.0
+MOST_SHARE_STEPS = 80.0
+# The largest value of a tile whose products are summed in fp16: 64 of them stay finite.
+HALF_SUM_RANGE = 512.0
+
+# The largest weight of a row in a tile. It leaves room for the error of the crude exponential.
+FULL_BYTE = 252.0
+# By this many octaves the crude exponential's product of two lines lies above 2^x, on average.
+CRUDE_EXCESS = 0.6147
+
+# Sparse attention: see docs/sparse.md.
+POOLED_KEYS = 32  # that one mean key stands for
+SKETCH_DIM = 32
+SUMMARY_TILES = 8
+MOST_SPARSE_TILES = 8192
+KEY_RMS = 30.0  # of a rotated key's bytes
+TRUSTED_SPREAD = 4.0  # of a row's logits, in octaves: mean keys cannot foresee a sharper row
+TILE_NOISE = 1 / 8  # the share of V's variance within a tile that its weighted mean is taken to keep
+WORST_ROW_SLACK = 2.0  # the neediest row differs from tile to tile, so their sum overstates any one row's variance
+CHANCE_FLOOR = 0.05  # of the mean need: the estimate may have missed a tile
+DENSE_FROM = 0.9
+LEVELS_PER_OCTAVE = 16.0
+MOST_LEVELS = 192.0
+BISECTIONS = 16
+LEAST_LOG_GAIN = -12.0
+MOST_LOG_GAIN = 20.0
+POOL_THREADS = 128
+ORDER_THREADS = 256
+
+# A tensor's dtype is passed as its place here.
+TYPES = ("absent", "bool", "float16", "bfloat16", "float32")
+
+_CODES = {"int": "i", "i64": "q", "u64": "Q", "float": "f", "Strides": "4q"}
+
+
+class Struct:
+    """A kernel's argument, from its C declarations. Wide members come first, so that none needs padding."""
+
+    def __init__(self, name: str, *declarations: str) -> None:
+        self.name, self._declarations = name, declarations
+        self._members: list[str] = []
+        codes = "<"
+        for declaration in declarations:
+            kind, _, members = declaration.partition(": ")
+            for member in members.split(", "):
+                plain, _, count = member.rstrip("]").partition("[")
+                self._members.append(plain)
+                codes += ("Q" if kind.endswith("*") else _CODES[kind]) * int(count or 1)
+        self.packer = struct.Struct(f"{codes}{-struct.calcsize(codes) % 8}x")
+
+    def pack(self, **members: float | Iterable[int]) -> bytes:
+        values = (members[name] for name in self._members)
+        return self.packer.pack(*(x for value in values for x in (value if isinstance(value, Iterable) else [value])))
+
+    def definition(self) -> str:
+        pairs = (declaration.split(": ") for declaration in self._declarations)
+        body = " ".join(f"{kind} {member};" for kind, members in pairs for member in members.split(", "))
+        return f"struct {self.name} {{ {body} }};\nstatic_assert(sizeof({self.name}) == {self.packer.size});"
+
+
+# Changes with every call.
+BUFFERS = Struct(
+    "Buffers",
+    "const void*: input[3], mask, key_mask",  # key_mask has one row per key head: which keys are alive
+    "const float*: k_range_on_device",
+    "void*: out",
+    "float*: lse, density",  # each null if it is not wanted
+    "u8*: scratch",
+    "u64: seed",
+    "float: k_range, tolerance, fixed_density",  # a fixed density of 0 leaves it to the tolerance
+)
+
+# The same for every call of a shape. One launch covers `head_count` key heads, counted across the batch.
+PROBLEM = Struct(
+    "Problem",
+    "Strides: input[3], mask, key_mask",
+    "i64: query_tiles_at, key_tiles_at, summaries_at, draws_at, counts_at, totals_at, queue_at",
+    "int: kv_heads, group, queries, keys, query_tiles, key_tiles, first_head, head_count, key_mask_type",
+    "float: scale, logit_unit, q_sign",
+)
+
+
+def type_code(dtype: object) -> int:
+    return TYPES.index("absent" if dtype is None else str(dtype).removeprefix("torch."))
+
+
+def header() -> str:
+    def camel(name: str) -> str:
+        return "k" + name.title().replace("_", "")
+
+    constants = [
+        f"constexpr {type(value).__name__} {camel(name)} = {value!r};"
+        for name, value in globals().items()
+        if name.isupper() and isinstance(value, (int, float))
+    ]
+    return "\n".join(
+        [
+            "#pragma once",
+            "using u8 = unsigned char; using u16 = unsigned short; using u32 = unsigned int;",
+            "using u64 = unsigned long long; using i64 = long long;",
+            *constants,
+            f"enum Type {{ {', '.join(map(camel, TYPES))} }};",
+            "struct Strides { i64 batch, head, token, channel; };",
+            BUFFERS.definition(),
+            PROBLEM.definition(),
+        ]
+    )
