@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from . import command, doctor, output
+from .quality import command as quality
+from .quality.scores import Scores
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -15,8 +17,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     command.add_arguments(benchmark)
     benchmark.set_defaults(run=command.run)
 
+    videos = commands.add_parser("quality", help="time against PSNR of a small video model, for every kernel")
+    quality.add_arguments(videos)
+    videos.set_defaults(run=quality.run)
+
     report = commands.add_parser("report", help="write Markdown and figures from a benchmark's JSON, with no GPU")
-    report.add_argument("results", type=Path, help=f"a {output.RESULTS_FILE}")
+    report.add_argument("results", type=Path, help=f"a {output.RESULTS_FILE} or a {quality.SCORES_FILE}")
     report.add_argument("--output", type=Path, metavar="FOLDER", help="default: the folder of the results")
     report.set_defaults(run=_report)
 
@@ -30,5 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _report(arguments: argparse.Namespace) -> int:
-    print(output.render(output.read(arguments.results), arguments.output or arguments.results.parent))
+    folder = arguments.output or arguments.results.parent
+    scores = Scores.from_json(arguments.results.read_bytes())
+    print(quality.render(scores, folder) if scores else output.render(output.read(arguments.results), folder))
     return 0
