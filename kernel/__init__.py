@@ -9,6 +9,8 @@ from .errors import AttentionError, KernelUnavailable
 from .exact import exact_attention
 from .jit.cache import cache_directory, set_cache_directory
 from .reference import reference_attention, reference_sparse_attention
+from .sage import sageattn, sageattn_varlen
+from .sdpa import scaled_dot_product_attention
 from .selfcheck import self_check
 from .sparse import sparse_attention
 from .speed_rule import is_faster, is_sparse_faster
@@ -34,6 +36,9 @@ __all__ = [
     "record_stages",
     "reference_attention",
     "reference_sparse_attention",
+    "sageattn",
+    "sageattn_varlen",
+    "scaled_dot_product_attention",
     "self_check",
     "set_cache_directory",
     "sparse_attention",
