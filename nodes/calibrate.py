@@ -7,15 +7,44 @@ from comfy_api.latest import io
 
 from nodes import common_ksampler  # ComfyUI's nodes.py
 
-from ..kernel.policy import Settings, find_blocks
+from ..kernel.policy import Settings
 from .host import CATEGORY, send
-from .patching import ScheduleLink, engine_input, min_tokens_input, stock_is_flash, with_wrapper
-from .sampling.hook import Hook
-from .schedules.calibration import Calibrator
+from .patching import ScheduleLink, engine_input, min_tokens_input, stock_is_flash
+from .schedules.findings import Findings
 from .schedules.heat_map import heat_map_data, heat_map_image
-from .schedules.profile import ModelId
+from .schedules.profile import Profile
+from .schedules.watching import Watch
 
-MAX_STEPS = 200  # keeps a profile well inside its size limit
+MAX_STEPS = 200
+
+
+def error_budget_input() -> Any:
+    return io.Float.Input(
+        "error_budget",
+        default=0.03,
+        min=0.001,
+        max=1.0,
+        step=0.001,
+        tooltip="The relative L2 error that a block's worst head may have (0.03 is 3%). "
+        'Each block gets the first of "fast", "accurate" and stock attention that meets it.',
+    )
+
+
+def calibration_outputs() -> list[Any]:
+    return [
+        ScheduleLink.Output(display_name="schedule", tooltip="For INT8 Attention or INT8 Save Profile."),
+        io.Image.Output(display_name="heat_map", tooltip="The error by block and noise level."),
+        io.Latent.Output(display_name="latent", tooltip="The sampled latent, made with stock attention."),
+    ]
+
+
+def watch_settings(min_tokens: int, engine: str) -> Settings:
+    return Settings(min_tokens=min_tokens, engine=engine, stock_is_flash=stock_is_flash())
+
+
+def outputs_of(profile: Profile, latent: dict[str, Any]) -> io.NodeOutput:
+    panel = {**heat_map_data(profile), "profile": profile.to_json()}
+    return io.NodeOutput(profile, heat_map_image(profile), latent, ui={"int8_calibration": [panel]})
 
 
 class Int8Calibrate(io.ComfyNode):
@@ -39,7 +68,7 @@ class Int8Calibrate(io.ComfyNode):
                     default=0,
                     min=0,
                     max=(1 << 64) - 1,
-                    control_after_generate=True,
+                    control_after_generate="fixed",
                     tooltip="Keep it fixed, or every queue calibrates again.",
                 ),
                 io.Int.Input("steps", default=20, min=1, max=MAX_STEPS, tooltip="Each step measures a noise level."),
@@ -47,23 +76,11 @@ class Int8Calibrate(io.ComfyNode):
                 io.Combo.Input("sampler_name", options=sampler.SAMPLERS, default="euler", tooltip=same),
                 io.Combo.Input("scheduler", options=sampler.SCHEDULERS, default="simple", tooltip=same),
                 io.Float.Input("denoise", default=1.0, min=0.01, max=1.0, step=0.01, tooltip=same),
-                io.Float.Input(
-                    "error_budget",
-                    default=0.03,
-                    min=0.001,
-                    max=1.0,
-                    step=0.001,
-                    tooltip="The relative L2 error that a block's worst head may have (0.03 is 3%). "
-                    'Each block gets the first of "fast", "accurate" and stock attention that meets it.',
-                ),
+                error_budget_input(),
                 min_tokens_input(),
                 engine_input(),
             ],
-            outputs=[
-                ScheduleLink.Output(display_name="schedule", tooltip="For INT8 Attention or INT8 Save Profile."),
-                io.Image.Output(display_name="heat_map", tooltip="The error by block and noise level."),
-                io.Latent.Output(display_name="latent", tooltip="The sampled latent, made with stock attention."),
-            ],
+            outputs=calibration_outputs(),
             hidden=[io.Hidden.unique_id],
             is_output_node=True,
         )
@@ -85,32 +102,16 @@ class Int8Calibrate(io.ComfyNode):
         min_tokens: int,
         engine: str,
     ) -> io.NodeOutput:
-        blocks = find_blocks(model.get_model_object("diffusion_model"))
-        calibrator = Calibrator(
-            Settings(min_tokens=min_tokens, engine=engine, stock_is_flash=stock_is_flash()),
-            ModelId.of(model.model),
-            len(blocks),
-            error_budget,
-            on_progress=lambda profile: send("calibration", cls.hidden.unique_id, heat_map_data(profile)),
-        )
+        profiles: list[Profile] = []
 
-        def watch(executor: Any, *args: Any, **kwargs: Any) -> Any:
-            if obstacle := Hook(blocks, calibrator.tally, calibrator.model_call).install(executor.class_obj):
-                raise ValueError(f"There is nothing to calibrate: {obstacle}")
-            return executor(*args, **kwargs)
+        def show(findings: Findings) -> None:
+            profiles[:] = [
+                findings.profile(error_budget)
+            ]  # with nothing to measure, this ends the run at its first step
+            send("calibration", cls.hidden.unique_id, heat_map_data(profiles[0]))
 
+        watched = Watch(cls.hidden.unique_id, watch_settings(min_tokens, engine), show).attach(model)
         (latent,) = common_ksampler(
-            with_wrapper(model, watch),
-            seed,
-            steps,
-            cfg,
-            sampler_name,
-            scheduler,
-            positive,
-            negative,
-            latent_image,
-            denoise,
+            watched, seed, steps, cfg, sampler_name, scheduler, positive, negative, latent_image, denoise
         )
-        profile = calibrator.profile()
-        panel = {**heat_map_data(profile), "profile": profile.to_json()}
-        return io.NodeOutput(profile, heat_map_image(profile), latent, ui={"int8_calibration": [panel]})
+        return outputs_of(profiles[0], latent)

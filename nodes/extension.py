@@ -9,6 +9,7 @@ from .. import kernel
 from .attention import Int8Attention
 from .benchmark import Int8Benchmark
 from .calibrate import Int8Calibrate
+from .calibrate_model import Int8CalibrateModel, Int8CalibrationResult
 from .compare import Int8Compare
 from .profiles import Int8LoadProfile, Int8SaveProfile
 from .sampling.backend import register_backend
@@ -20,6 +21,8 @@ NODES: list[type[io.ComfyNode]] = [
     Int8Attention,
     Int8Schedule,
     Int8Calibrate,
+    Int8CalibrateModel,
+    Int8CalibrationResult,
     Int8SaveProfile,
     Int8LoadProfile,
     Int8StepTimer,

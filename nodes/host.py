@@ -20,5 +20,6 @@ def send(panel: str, node_id: str | None, payload: dict[str, Any]) -> None:
     if server is None:
         return
     context = get_executing_context()
-    message = {"node": node_id, "prompt_id": context.prompt_id if context else None, **payload}
+    origin = {"prompt_id": context and context.prompt_id, "source": context and context.node_id}
+    message = {"node": node_id, **origin, **payload}
     server.send_sync(f"int8_attention.{panel}", message, server.client_id)

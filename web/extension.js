@@ -11,12 +11,15 @@ import { saved } from "./panels/saved.js";
 import { schedule } from "./panels/schedule.js";
 import { steps } from "./panels/steps.js";
 import { summary } from "./panels/summary.js";
+import { watch } from "./panels/watch.js";
 import { ledger, listen, rootGraph, shownWorkflow } from "./session.js";
 
 const VIEWS = {
   Int8Attention: summary,
   Int8Benchmark: benchmark,
   Int8Calibrate: calibration,
+  Int8CalibrateModel: watch,
+  Int8CalibrationResult: calibration,
   Int8Compare: compare,
   Int8LoadProfile: schedule,
   Int8SaveProfile: saved,

@@ -39,11 +39,10 @@ function labelOf(prompt, latest, results) {
 }
 
 export class Ledger {
-  // `prompts` is what an earlier page left behind. One that is still running comes back to life with its next event.
+  // `prompts` is what an earlier page left behind.
   constructor(prompts = []) {
     this.prompts = prompts;
     for (const prompt of prompts) prompt.restored = prompt.status === "done" || prompt.status === "stopped";
-    this.stopAll();
   }
 
   queued(id, workflow, nodes, errors) {
@@ -65,15 +64,15 @@ export class Ledger {
     this.#replay(prompt);
   }
 
-  // The event names no prompt, but the server runs one at a time.
+  // A node can drop out of the cache during a run. The event names no prompt, but the server runs one at a time.
   executing(node) {
-    const prompt = this.prompts.findLast((each) => each.status === "running");
-    if (prompt && node) Object.assign(prompt, { executing: node, cached: prompt.cached.filter((id) => id !== node) });
+    for (const prompt of this.running()) prompt.cached = prompt.cached.filter((id) => id !== node);
   }
 
   live(id, node, data) {
     const prompt = Object.assign(this.#find(id), { status: "running" });
-    this.#file(prompt, { node, source: prompt.executing ?? node, data, live: true, replayed: false });
+    const source = (data.source ?? node).split(".")[0]; // a node that expands into others gives them ids like "5.0.0.1"
+    this.#file(prompt, { node, source, data, live: true, replayed: false });
   }
 
   output(id, node, data) {
@@ -85,8 +84,12 @@ export class Ledger {
     Object.assign(Object.assign(this.#find(id), { status }).errors, errors);
   }
 
+  running() {
+    return this.prompts.filter((prompt) => prompt.status === "running");
+  }
+
   stopAll() {
-    for (const prompt of this.prompts) if (prompt.status === "running") prompt.status = "stopped";
+    for (const prompt of this.running()) prompt.status = "stopped";
   }
 
   // What a node shows. It has several `ids` if its subgraph is used more than once.
@@ -106,7 +109,8 @@ export class Ledger {
 
   #find(id) {
     let prompt = this.prompts.find((each) => each.id === id);
-    if (!prompt) this.prompts.push((prompt = { id, status: "queued", signatures: {}, cached: [], results: [], errors: {} }));
+    if (!prompt)
+      this.prompts.push((prompt = { id, status: "queued", signatures: {}, cached: [], results: [], errors: {} }));
     return prompt;
   }
 
@@ -123,13 +127,16 @@ export class Ledger {
       const earlier = this.prompts.findLast(
         (each) => each.signatures[source] === prompt.signatures[source] && each.results.some(isFromSource),
       );
-      for (const result of earlier?.results.filter(isFromSource) ?? []) this.#file(prompt, { ...result, replayed: true });
+      for (const result of earlier?.results.filter(isFromSource) ?? [])
+        this.#file(prompt, { ...result, replayed: true });
     }
   }
 
   #forgetOld() {
     const begun = this.prompts.filter((prompt) => prompt.status !== "queued");
-    const recent = Object.values(Object.groupBy(begun, (prompt) => prompt.workflow)).flatMap((own) => own.slice(-PER_WORKFLOW));
+    const recent = Object.values(Object.groupBy(begun, (prompt) => prompt.workflow)).flatMap((own) =>
+      own.slice(-PER_WORKFLOW),
+    );
     const kept = new Set(begun.filter((prompt) => recent.includes(prompt)).slice(-IN_ALL));
     this.prompts = this.prompts.filter((prompt) => prompt.status === "queued" || kept.has(prompt));
   }

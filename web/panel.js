@@ -7,13 +7,14 @@
 import { element, paragraph } from "./elements.js";
 
 const MARGIN = 10;
-const IDLE = "No figures: ComfyUI reused a cached result, or this node was not needed. Change the seed to sample again.";
+const IDLE =
+  "No figures: ComfyUI reused a cached result, or this node was not needed. Change the seed to sample again.";
 const MEANINGS = {
   "Earlier run": "The latest run did not get to this node, so this is an older result.",
-  "Earlier run, partial": "This is from an older run, which stopped before its end.",
+  "Earlier run, partial": "This is a part of an older run.",
   Replayed: "Nothing upstream changed, so ComfyUI reused this result from its cache.",
   "Partly replayed": "ComfyUI reused a part of this result from its cache.",
-  Partial: "The run stopped before its end.",
+  Partial: "The run stopped, or the page lost sight of it, before its end.",
   Running: "The run has not ended.",
 };
 
@@ -69,7 +70,11 @@ export class Panel {
       ? instances.map((id) => (id === newest.node ? newest : results.findLast((result) => result.node === id)))
       : results;
     const shown = choices.find((result) => result.source === this.chosen) ?? newest;
-    const drawn = this.view.render(shown.data, { replayed: shown.replayed, running: running && shown === newest, results });
+    const drawn = this.view.render(shown.data, {
+      replayed: shown.replayed,
+      running: running && shown === newest,
+      results,
+    });
     const body = [choices.length > 1 && this.#chooser(choices, shown), ...drawn.body];
     this.#fill({ ...drawn, body }, label || (drawn.label ?? ""));
   }

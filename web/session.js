@@ -65,9 +65,20 @@ function saveForReload() {
   // The storage is small, and results make up nearly all of it: the oldest go until the rest fit.
   for (let count = ledger.prompts.length; count; count >>= 1) {
     try {
-      return sessionStorage.setItem(STORAGE_KEY, JSON.stringify({ tabs: names, prompts: ledger.prompts.slice(-count) }));
+      return sessionStorage.setItem(
+        STORAGE_KEY,
+        JSON.stringify({ tabs: names, prompts: ledger.prompts.slice(-count) }),
+      );
     } catch {}
   }
+}
+
+// A run goes on through a reload, and its end may have come while no page was listening.
+async function stopWhatEndedMeanwhile() {
+  const before = ledger.running();
+  if (!before.length) return;
+  const now = JSON.stringify((await api.getQueue()).Running); // its form differs between front ends
+  for (const { id, status } of before) if (status === "running" && !now.includes(id)) ledger.ended(id, "stopped");
 }
 
 // `changed` is called whenever the ledger has something new.
@@ -96,5 +107,6 @@ export function listen(views, changed) {
     });
   }
   watchQueue(changed);
+  stopWhatEndedMeanwhile();
   window.addEventListener("pagehide", saveForReload);
 }

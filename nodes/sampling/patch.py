@@ -94,7 +94,8 @@ class Patch:
         warnings = [*self._warnings, *mistakes]
         if isinstance(timing.schedule, Profile):
             profile, misfits = renumbered(timing.schedule, network, blocks)
-            timing, warnings = replace(timing, schedule=profile), warnings + misfits
+            timing = replace(timing, schedule=profile)
+            warnings += misfits + profile.warnings(patcher, sigmas.tolist())
         # Looked up now, since a later node may have changed the shift.
         sites = Sites(timing, NoiseRange(patcher.get_model_object("model_sampling")), sigmas.tolist())
         names = {block: blocks[block] for block in exact_blocks}

@@ -22,15 +22,18 @@ def heat_map_data(profile: Profile) -> dict[str, Any]:
     routes = Counter(precision for level in levels for precision in level.precisions)
     shares = ", ".join(f"{routes[route] / routes.total():.0%} {route}" for route in LADDER)
     scaled = sum(scale != 1 for level in levels for scale in level.scales)
+    gain = max((gain for level in levels for gain in level.gains if gain is not None), default=0)
     return {
         "sigmas": [level.sigma for level in levels],
         "blocks": len(levels[0].scales),
         "budget": profile.error_budget,
         "errors": [list(level.errors) for level in levels],
+        "gains": [list(level.gains) for level in levels],
         "scales": [list(level.scales) for level in levels],
         "precisions": [list(level.precisions) for level in levels],
         "text": f"Within {profile.error_budget:.1%} error: {shares}. "
-        f"A scale other than 1 helps in {scaled} of {routes.total()} entries.",
+        f"A scale other than 1 helps in {scaled} of {routes.total()} entries. "
+        f'The largest gain (bias) of "fast" is {gain:.2%}.',
     }
 
 

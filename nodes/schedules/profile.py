@@ -10,10 +10,12 @@ import torch
 
 from ...kernel.policy import LADDER
 from .scales import LARGEST, SMALLEST
+from .weights import fingerprint
 
 FORMAT = "int8-attention-profile"
-VERSION = 1
+VERSION = 2  # version 1 has no weights and no gains
 MAX_BYTES = 4 << 20
+SLACK = 1.02  # schedulers round their noise levels differently
 KINDS = {dict: "an object", list: "a list", str: "text", int: "a whole number"}
 
 
@@ -54,6 +56,7 @@ class Level:
     scales: tuple[float, ...]
     precisions: tuple[str, ...]
     errors: tuple[float | None, ...]  # of "fast" at scale 1
+    gains: tuple[float | None, ...] = ()  # the same, or empty if not measured
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ class Profile:
     model: ModelId
     error_budget: float
     levels: tuple[Level, ...]
+    weights: tuple[str, ...] = ()  # the fingerprints of those that were measured, or empty if not known
 
     def nearest(self, sigma: float) -> Level:
         return min(self.levels, key=lambda level: abs(level.sigma - sigma))
@@ -71,6 +75,23 @@ class Profile:
                 f"The profile is from another model: it was calibrated on {self.model}, and this is {model}. "
                 "Run INT8 Calibrate on this model."
             )
+
+    def warnings(self, patcher: Any, sigmas: list[float]) -> list[str]:
+        """How a sampler run differs from what was measured. `sigmas` has the level before each step, and the last."""
+        warnings = []
+        if self.weights and fingerprint(patcher) not in self.weights:
+            warnings.append(
+                "The profile was calibrated on other weights: another checkpoint, weight type, LoRA or LoRA strength. "
+                "Calibrate again, or turn profile_scales off."
+            )
+        high, low = self.levels[0].sigma, self.levels[-1].sigma
+        steps = sigmas[:-1]
+        if outside := sum(not low / SLACK <= sigma <= high * SLACK for sigma in steps):
+            warnings.append(
+                f"The profile measured noise levels from {high:.3g} to {low:.3g}. Outside them, "
+                f"{outside} of this run's {len(steps)} steps took the nearest one."
+            )
+        return warnings
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, allow_nan=False)
@@ -98,7 +119,7 @@ class Profile:
 
 
 def _read(stored: dict[str, Any]) -> Profile:
-    _number(stored.get("version"), "version", 1, VERSION)
+    _number(_typed(stored.get("version"), "version", int), "version", 1, VERSION)
     model = _typed(stored.get("model"), "model", dict)
     model_id = ModelId(
         _typed(model.get("family"), "model.family", str),
@@ -108,10 +129,20 @@ def _read(stored: dict[str, Any]) -> Profile:
     levels = [_level(level, f"levels[{i}]") for i, level in enumerate(_typed(stored.get("levels"), "levels", list))]
     if not levels:
         raise ValueError("levels is empty")
-    if len({len(row) for level in levels for row in (level.scales, level.precisions, level.errors)}) > 1:
+    if (
+        len(
+            {
+                len(row)
+                for level in levels
+                for row in (level.scales, level.precisions, level.errors, level.gains or level.errors)
+            }
+        )
+        > 1
+    ):
         raise ValueError("the lists in levels differ in length")
     levels.sort(key=lambda level: -level.sigma)
-    return Profile(model_id, _number(stored.get("error_budget"), "error_budget"), tuple(levels))
+    weights = [_typed(each, "an entry of weights", str) for each in _typed(stored.get("weights", []), "weights", list)]
+    return Profile(model_id, _number(stored.get("error_budget"), "error_budget"), tuple(levels), tuple(weights))
 
 
 def _level(stored: Any, path: str) -> Level:
@@ -128,8 +159,13 @@ def _level(stored: Any, path: str) -> Level:
         _number(stored.get("sigma"), f"{path}.sigma"),
         tuple(_number(scale, f"{path}.scales[{i}]", SMALLEST, LARGEST) for i, scale in enumerate(scales)),
         tuple(precisions),
-        tuple(None if error is None else _number(error, f"{path}.errors[{i}]") for i, error in enumerate(errors)),
+        _figures(errors, f"{path}.errors"),
+        _figures(_typed(stored.get("gains", []), f"{path}.gains", list), f"{path}.gains"),
     )
+
+
+def _figures(stored: list[Any], path: str) -> tuple[float | None, ...]:
+    return tuple(None if figure is None else _number(figure, f"{path}[{i}]") for i, figure in enumerate(stored))
 
 
 def _typed(value: Any, path: str, kind: type) -> Any:

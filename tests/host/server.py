@@ -18,6 +18,7 @@ import pytest
 from . import comfyui
 
 HERE = Path(__file__).resolve().parent
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(HERE.parent)}  # the stand-in nodes import this package
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -52,7 +53,7 @@ def serve(base, *flags):
     command += ["--use-pytorch-cross-attention", *flags]
     log = base / f"server-{port}.log"
     with log.open("w") as output:
-        process = subprocess.Popen(command, stdout=output, stderr=output, env={**os.environ, "OMP_NUM_THREADS": "1"})
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | ENVIRONMENT)
     try:
         wait_for(lambda: process.poll() is not None or b"To see the GUI" in log.read_bytes(), "ComfyUI to start")
         assert process.poll() is None, log.read_text(errors="replace")

@@ -1,47 +1,55 @@
-"""Copied into a test server's custom_nodes, these stand in for a VAE and for a slow node."""
+"""Copied into a test server's custom_nodes, these stand in for the nodes that need model files, and for a slow one."""
 
 import time
 from pathlib import Path
 
 import comfy.model_management
 import folder_paths
+import torch
+
+from host import families
 
 
-class StandInDecode:
-    RETURN_TYPES = ("IMAGE",)
-    FUNCTION = "decode"
-    CATEGORY = "testing"
-
-    @classmethod
-    def INPUT_TYPES(cls):
-        return {"required": {"samples": ("LATENT",)}}
-
-    def decode(self, samples):
-        return (samples["samples"][:, :3].movedim(1, -1).flatten(0, -4).sigmoid(),)
+def stand_in(outputs, function, **inputs):
+    members = {"RETURN_TYPES": outputs, "FUNCTION": "run", "CATEGORY": "testing", "run": staticmethod(function)}
+    members["INPUT_TYPES"] = classmethod(lambda _: {"required": {name: (kind,) for name, kind in inputs.items()}})
+    return type("StandIn", (), members)
 
 
-class Gate:
-    """Holds sampling at its third model call for as long as the file "gate" is in the base folder."""
-
-    RETURN_TYPES = ("MODEL",)
-    FUNCTION = "patch"
-    CATEGORY = "testing"
-
-    @classmethod
-    def INPUT_TYPES(cls):
-        return {"required": {"model": ("MODEL",)}}
-
-    def patch(self, model):
-        def wait(apply, call):
-            third = call["c"]["transformer_options"]["sample_sigmas"][2]
-            while call["timestep"][0] == third and (Path(folder_paths.base_path) / "gate").exists():
-                comfy.model_management.throw_exception_if_processing_interrupted()
-                time.sleep(0.05)
-            return apply(call["input"], call["timestep"], **call["c"])
-
-        gated = model.clone()
-        gated.set_model_unet_function_wrapper(wait)
-        return (gated,)
+def decode(samples):
+    pictures = samples["samples"].unbind()[0] if samples["samples"].is_nested else samples["samples"]
+    return (pictures[:, :3].movedim(1, -1).flatten(0, -4).sigmoid(),)
 
 
-NODE_CLASS_MAPPINGS = {"StandInDecode": StandInDecode, "Gate": Gate}
+def upscale(samples):
+    return ({"samples": torch.nn.functional.interpolate(samples["samples"], scale_factor=(1, 2, 2))},)
+
+
+def prompt(family):
+    work = families.workload(family)
+    return work.positive, work.latent
+
+
+def gated(model):
+    """Holds sampling at its third step for as long as the file "gate" is in the base folder."""
+
+    def wait(apply, call):
+        third = call["c"]["transformer_options"]["sample_sigmas"][2]
+        while call["timestep"][0] == third and (Path(folder_paths.base_path) / "gate").exists():
+            comfy.model_management.throw_exception_if_processing_interrupted()
+            time.sleep(0.05)
+        return apply(call["input"], call["timestep"], **call["c"])
+
+    clone = model.clone()
+    clone.set_model_unet_function_wrapper(wait)
+    return (clone,)
+
+
+NODE_CLASS_MAPPINGS = {
+    "StandInModel": stand_in(("MODEL",), lambda family: (families.workload(family).model,), family="STRING"),
+    "StandInPrompt": stand_in(("CONDITIONING", "LATENT"), prompt, family="STRING"),
+    "StandInAudio": stand_in(("LATENT",), lambda: ({"samples": torch.zeros(1, 8, 20, 16)},)),
+    "StandInUpscale": stand_in(("LATENT",), upscale, samples="LATENT"),
+    "StandInDecode": stand_in(("IMAGE",), decode, samples="LATENT"),
+    "Gate": stand_in(("MODEL",), gated, model="MODEL"),
+}

@@ -126,6 +126,11 @@ def test_a_profile_survives_a_file_and_a_workflow(comfy, calibration):
     assert comfy.run("Int8Schedule", scales=text) == (profile,)
 
 
+def test_a_missing_profile_and_a_bad_name_are_refused_before_the_run(comfy):
+    assert "There is no profile" in comfy.classes["Int8LoadProfile"].validate_inputs(profile="output/gone.json")
+    assert "cannot be a file name" in comfy.classes["Int8SaveProfile"].validate_inputs(name="a/b")
+
+
 @pytest.mark.parametrize(
     ("name", "settings"), [("wan", {}), ("flux", {"depth": 1}), ("flux", {"hidden_size": 128, "num_heads": 1})]
 )

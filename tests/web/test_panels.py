@@ -124,6 +124,15 @@ def test_a_result_stays_with_its_workflow_through_tabs_undo_cache_and_reload(edi
     editor.run()
     expect_steps(editor, 4, "Replayed" if "newer" in editor.name else "")
 
+    if editor.name in ("pinned-canvas", "newer-vue"):  # a reload is slow, and this part does not depend on the renderer
+        editor.set(graph.sampler, steps=6)
+        editor.remember()
+        with held(editor):
+            editor.page.wait_for_timeout(800)
+            editor.open()
+            expect_labels(editor, "Running", ["steps"])
+        expect_steps(editor, 6)
+
 
 def test_several_samplers_then_a_cancelled_and_a_refused_run(editor):
     graph = timed_graph(editor)
@@ -134,6 +143,7 @@ def test_several_samplers_then_a_cancelled_and_a_refused_run(editor):
     editor.run()
 
     steps, curve, compare = map(editor.panel, ("steps", "int8_schedule", "int8_compare"))
+    expect(editor.panel("summary")).to_contain_text(re.compile("82% of attention's work.*Error.*14 of 28 calls"))
     for sampler, count in ((second, 3), (graph.sampler, 4)):
         steps.get_by_role("button", name=f"Sampler #{sampler}").click()
         expect(steps.locator(".int8-bar")).to_have_count(count)
@@ -158,13 +168,15 @@ def test_several_samplers_then_a_cancelled_and_a_refused_run(editor):
     editor.page.keyboard.press("Escape")
 
 
-def test_panels_inside_a_subgraph(editor):
+def test_panels_inside_a_subgraph_and_of_a_replaced_node(editor):
     graph = timed_graph(editor)
+    editor.set(graph.int8, model=(editor.add("Int8Attention", 460, 500, model=graph.model), 0))
     outer = editor.page.evaluate(
         "ids => app.graph.convertToSubgraph(new Set(ids.map((id) => app.graph.getNodeById(id)))).node.id",
         [graph.int8, graph.timer, graph.sampler, graph.report],
     )
     editor.run()
+    expect(editor.panel("summary")).to_contain_text("Replaced by a later node")
     editor.page.evaluate(
         """id => {
             const node = app.graph.getNodeById(id);

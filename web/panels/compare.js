@@ -9,9 +9,17 @@ function pictures({ image, aspect, labels }) {
       "figure",
       {},
       element("figcaption", {}, label),
-      element("div", {}, element("img", { src: href, alt: label, draggable: false, style: `--third: ${index}; --aspect: ${aspect}` })),
+      element(
+        "div",
+        {},
+        element("img", { src: href, alt: label, draggable: false, style: `--third: ${index}; --aspect: ${aspect}` }),
+      ),
     );
-  return element("a", { class: "int8-pictures", href, target: "_blank", title: "Open at full size" }, ...labels.map(third));
+  return element(
+    "a",
+    { class: "int8-pictures", href, target: "_blank", title: "Open at full size" },
+    ...labels.map(third),
+  );
 }
 
 export const compare = {

@@ -21,7 +21,10 @@ export const schedule = {
     );
     return {
       title: kind === "profile" ? "Lowest scale of any block" : "Scale of K's range",
-      body: [chart("Scale by noise level", [short(top), short(top / 2), "0"], ["noise", "image"], curve), caption(text)],
+      body: [
+        chart("Scale by noise level", [short(top), short(top / 2), "0"], ["noise", "image"], curve),
+        caption(text),
+      ],
     };
   },
 };

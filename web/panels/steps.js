@@ -3,13 +3,14 @@ import { figures } from "../elements.js";
 import { count, duration, percent, short } from "../format.js";
 
 function heading({ status, step_ms, planned_steps, statistics }, running) {
-  if (status !== "done" && !(running && status === "running")) {
-    return { title: "Stopped before the end", tone: "int8-warning" };
-  }
+  if (status === "stopped") return { title: "Stopped before the end", tone: "int8-warning" };
+  if (status === "running" && !running) return { title: "The run's end was not seen", tone: "int8-warning" };
   if (status === "running") {
     // Some samplers choose their own steps.
     const hasTotal = planned_steps && planned_steps >= step_ms.length;
-    return { title: `Sampling: ${hasTotal ? `${step_ms.length} of ${planned_steps} steps` : count(step_ms.length, "step")}` };
+    return {
+      title: `Sampling: ${hasTotal ? `${step_ms.length} of ${planned_steps} steps` : count(step_ms.length, "step")}`,
+    };
   }
   return { title: statistics ? `${duration(statistics.median_ms)} per step` : "No steps ran" };
 }

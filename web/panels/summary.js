@@ -1,36 +1,67 @@
-import { caption, element, note, table } from "../elements.js";
+import { caption, element, figures, note, table } from "../elements.js";
 import { count, percent } from "../format.js";
+
+const whole = (share) =>
+  share > 0 && share < 0.005 ? "<1%" : share < 1 && share >= 0.995 ? ">99%" : `${Math.round(100 * share)}%`;
 
 // The groups come one for each shape; this adds up those with the same name.
 function totals(groups, name) {
-  const calls = new Map();
-  for (const group of groups) calls.set(name(group), (calls.get(name(group)) ?? 0) + group.calls);
-  return [...calls].map(([label, total]) => [label, total.toLocaleString("en")]);
+  return Object.entries(Object.groupBy(groups, name)).map(([label, same]) => {
+    const sum = (key) => same.reduce((total, group) => total + group[key], 0);
+    return [label, whole(sum("share")), sum("calls").toLocaleString("en")];
+  });
+}
+
+function measured({ error, worst_error, gain, density, sparse_error }) {
+  const pairs = { Error: error, Worst: worst_error, Gain: gain, Density: density, "Sparse error": sparse_error };
+  const known = Object.entries(pairs).filter(([, value]) => value != null);
+  return known.length > 0 && figures(known.map(([name, value]) => [name, percent(value, 2)]));
 }
 
 export const summary = {
   event: "summary",
   cumulative: true,
-  width: 340,
-  height: 112,
-  hint: "After sampling, this shows which attention calls ran in INT8.",
+  width: 380,
+  height: 190,
+  hint: "After sampling, this shows how much of attention ran in INT8, and with what error.",
 
-  render(data) {
+  render(data, { running, results }) {
+    const notes = data.notes.map((text, index) => (index < data.warnings ? note : caption)(text));
+    const tone = `int8-${data.level}`;
+    if (data.status === "replaced") return { title: "Replaced by a later node", tone, body: notes };
+    if (data.status === "starting") return { title: running ? "Sampling" : "No result", body: notes };
+
     const all = data.int8_calls + data.declined_calls;
-    const share = element("i", { style: `width: ${all ? (100 * data.int8_calls) / all : 0}%` });
     const rows = [
-      ...totals(data.int8, (group) => `INT8 ${group.precision}, on ${data.kernels.join(" and ")}`),
-      ...totals(data.declined, (group) => `Declined: ${group.reason}`),
+      ...totals(
+        data.int8,
+        (group) => `INT8 ${group.sparse ? "sparse " : ""}${group.precision}, on ${data.kernels.join(" and ")}`,
+      ),
+      ...totals(data.declined, (group) => `On ${group.backend}: ${group.reason}`),
     ];
+    const samplers = data.samplers.map((each) => `#${each.node} (${whole(each.int8_share)})`);
+    const covered = new Set(data.samplers.map((each) => each.node));
+    const left = results
+      .filter((result) => result.replayed && !covered.has(result.source))
+      .map((result) => `#${result.source}`);
     return {
-      title: `${data.int8_calls.toLocaleString("en")} of ${count(all, "call")} in INT8`,
-      tone: `int8-${data.level}`,
+      title: data.int8_calls ? `${whole(data.int8_share)} of attention's work in INT8` : "Nothing ran in INT8",
+      tone,
+      // Warnings come first: what follows them may be below the edge.
       body: [
-        element("div", { class: "int8-meter" }, share),
-        rows.length ? table({ rows }) : note(data.text),
-        ...data.notes.map(note),
-        data.worst_error !== null &&
-          caption(`Largest error that the guard let pass: ${percent(data.worst_error)}`),
+        ...notes.slice(0, data.warnings),
+        all
+          ? element("div", { class: "int8-meter" }, element("i", { style: `width: ${100 * data.int8_share}%` }))
+          : note(data.text),
+        measured(data),
+        all > 0 &&
+          table({
+            columns: [`${data.int8_calls.toLocaleString("en")} of ${count(all, "call")} in INT8`, "Work", "Calls"],
+            rows,
+          }),
+        samplers.length > 1 && caption(`Samplers ${samplers.join(", ")}.`),
+        left.length > 0 && caption(`Not counted, since it came from ComfyUI's cache: sampler ${left.join(", ")}.`),
+        ...notes.slice(data.warnings),
       ],
     };
   },

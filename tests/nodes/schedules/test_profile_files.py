@@ -28,9 +28,16 @@ def load(tmp_path, content):
     return store.load({"input": tmp_path}, "input/p.json")
 
 
-def test_version_1_is_read_and_written():
+def test_version_1_is_read_whole():
     assert parse_schedule("\ufeff\r\n" + VERSION_1) == PROFILE
-    assert json.loads(PROFILE.to_json()) == json.loads(VERSION_1)
+    assert parse_schedule(PROFILE.to_json()) == PROFILE
+
+
+def test_version_2_adds_weights_and_gains():
+    stored = json.loads(VERSION_1) | {"version": 2, "weights": ["0badf00d"]}
+    for level in stored["levels"]:
+        level["gains"] = [0.001, None]
+    assert json.loads(parse_schedule(json.dumps(stored)).to_json()) == stored
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -41,7 +48,10 @@ def test_a_file_saved_again_on_windows_loads(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "from a newer INT8 Attention"),
+        ('"version": 1', '"version": 3', "from a newer INT8 Attention"),
+        ('"version": 1', '"version": "1"', "damaged: version is '1', not a whole number"),
+        ('"version": 1', '"version": 2, "weights": [1]', "damaged: an entry of weights is 1"),
+        ('"sigma": 1.0', '"gains": [0], "sigma": 1.0', "differ in length"),
         ('"version": 1,', "", "damaged: version is missing"),
         ("int8-attention-profile", "workflow", "not an INT8 Attention profile"),
         ("null]}]}", "", "damaged: it is not valid JSON"),
