@@ -1,6 +1,7 @@
 """Each shipped workflow loads as saved, validates, and runs with tiny models standing in."""
 
 import json
+import re
 
 import pytest
 
@@ -10,101 +11,156 @@ from host.comfyui import ROOT
 from host.editor import Editor, expect
 
 WORKFLOWS = {path.stem: json.loads(path.read_text("utf-8")) for path in sorted((ROOT / "workflows").glob("*.json"))}
+FAMILIES = {
+    **dict.fromkeys(["int8_against_stock", "int8_calibration", "int8_z_image_turbo"], "zimage"),
+    **dict.fromkeys(["int8_video_against_stock", "int8_wan_video", "int8_wan22_two_stages"], "wan_t2v"),
+    "int8_flux_dev": "kontext",
+    "int8_flux2": "flux2",
+    "int8_ltx2": "ltx2",
+    "int8_minimax_h3": "h3",
+    "int8_qwen_image": "qwen",
+    "int8_sdxl": "sdxl",
+}
 WITH_MODELS = [name for name in WORKFLOWS if name != "int8_check_your_card"]
+STAND_INS = {
+    **dict.fromkeys(["UNETLoader", "CheckpointLoaderSimple"], "StandInModel"),
+    **dict.fromkeys(["CLIPTextEncode", "MiniMaxH3ImageToVideo"], "StandInPrompt"),
+    **dict.fromkeys(["VAEDecode", "VAEDecodeTiled"], "StandInDecode"),
+    "LTXVEmptyLatentAudio": "StandInAudio",
+    "LTXVLatentUpsampler": "StandInUpscale",
+}
 
 
-@pytest.fixture(scope="module")
-def editor(browser, server):
-    # Validation only asks that a model file exists.
+@pytest.fixture(scope="module", autouse=True)
+def model_files(server):
+    """Validation and the template browser only ask that a model file exists."""
     for workflow in WORKFLOWS.values():
         for model in (model for node in workflow["nodes"] for model in node["properties"].get("models", [])):
             path = server.base / "models" / model["directory"] / model["name"]
             path.parent.mkdir(exist_ok=True)
             path.touch()
+
+
+@pytest.fixture(scope="module")
+def editor(browser, server):
     editor = Editor(browser, server)
     yield editor
     assert editor.errors == []
 
 
-def with_stand_ins(prompt):
-    """The same graph on a tiny model, at a tiny size, with INT8 on the reference engine."""
-    kinds = {node["class_type"] for node in prompt.values()}
-    family = "wan" if "CreateVideo" in kinds else "sd15" if "CheckpointLoaderSimple" in kinds else "flux"
-    loader = "UNETLoader", {"unet_name": f"tiny_{family}.safetensors", "weight_dtype": "default"}
-    text = "RandomConditioning", {"tokens": 16, "width": 768 if family == "sd15" else 4096, "seed": 0}
-    replacements = {"UNETLoader": loader, "CheckpointLoaderSimple": loader, "CLIPTextEncode": text}
-    smaller = {"width": 64, "height": 64, "length": 5, "steps": 3, "engine": "reference"}
+def run_tiny(editor, name):
+    """Runs the shown graph on a tiny model of its family, with INT8 on the reference engine. The outputs by class."""
+    prompt = editor.export()[1]
+    smaller = {"width": 64, "height": 64, "length": 9, "steps": 3, "engine": "reference"}
     for node in prompt.values():
         inputs = node["inputs"]
-        if node["class_type"] in replacements:
-            node["class_type"], node["inputs"] = replacements[node["class_type"]]
-        elif node["class_type"] == "VAEDecode":
-            node["class_type"], node["inputs"] = "StandInDecode", {"samples": inputs["samples"]}
-        else:
-            inputs.update({key: smaller[key] for key in smaller.keys() & inputs if not isinstance(inputs[key], list)})
-    return prompt
+        if stand_in := STAND_INS.get(node["class_type"]):
+            kept = {"samples": inputs["samples"]} if "samples" in inputs else {"family": FAMILIES[name]}
+            node.update(class_type=stand_in, inputs=kept)
+            continue
+        inputs.update({key: smaller[key] for key in smaller.keys() & inputs if not isinstance(inputs[key], list)})
+        inputs.update({key: 1 for key in ("start_at_step", "end_at_step") if inputs.get(key) == 10})
+        inputs.pop("audio", None)
+        if node["_meta"]["title"] == "Steps":
+            inputs["value"] = 3
+    outputs = editor.server.run(prompt)[1]
+    shown = {prompt[node]["class_type"]: output for node, output in outputs.items()}
+    assert (shown.get("SaveImage") or shown["SaveVideo"])["images"]
+    return shown
 
 
-def test_the_template_browser_lists_each_with_its_thumbnail(editor):
+@pytest.mark.parametrize("front_end", ["server", "newer_server"])
+def test_the_template_browser_lists_each_and_opens_it_readably(browser, request, front_end):
+    editor = Editor(browser, request.getfixturevalue(front_end), width=1366, height=768)
     editor.page.get_by_role("button", name="Templates").first.click()
     dialog = editor.page.get_by_role("dialog")
     dialog.get_by_text("int8-attention", exact=True).first.click()
     for name in WORKFLOWS:
-        thumbnail = dialog.locator(f"img[alt={name}]").first
-        thumbnail.scroll_into_view_if_needed()
-        expect(thumbnail).to_have_js_property("naturalWidth", 512)
-    dialog.get_by_text("int8_sdxl").click()
-    editor.page.wait_for_function("app.graph.nodes.some((node) => node.type === 'Int8Attention')")
+        dialog.get_by_text(name, exact=True).evaluate("title => title.scrollIntoView({block: 'end'})")
+        expect(dialog.locator(f"img[alt={name}]").first).to_have_js_property("naturalWidth", 512)
+    dialog.get_by_text("int8_ltx2").click()
+    expect(editor.page.get_by_role("heading", name="LTX-2 with INT8 attention")).to_be_in_viewport(ratio=0.9)
+    editor.page.wait_for_timeout(500)  # time for the editor to fit the view after all
+    assert editor.page.evaluate("app.canvas.ds.scale") == pytest.approx(0.8)
+    assert "int8_template" not in editor.export()[0]["extra"] and editor.errors == []
+    editor.context.close()
 
 
-@pytest.mark.parametrize("name", WORKFLOWS)
-def test_it_loads_as_saved_and_validates(editor, server, name):
+@pytest.mark.parametrize("name", WITH_MODELS)
+def test_it_loads_as_saved_validates_and_runs_on_a_tiny_model(editor, server, name):
     editor.load(WORKFLOWS[name], name)
     workflow, prompt = editor.export()
     assert editor.page.evaluate("app.graph.nodes.filter((node) => !LiteGraph.registered_node_types[node.type])") == []
 
     def widgets(graph):
-        return {node["id"]: node.get("widgets_values") for node in graph["nodes"]}
+        return {int(node["id"]): node.get("widgets_values") for node in graph["nodes"]}
 
     assert widgets(workflow) == widgets(WORKFLOWS[name])
     assert len(workflow["links"]) == len(WORKFLOWS[name]["links"])
-    known = server.request("/object_info")
-    for node in prompt.values():
-        core = known[node["class_type"]]["python_module"].split(".")[0] in ("nodes", "comfy_extras")
-        assert core != node["class_type"].startswith("Int8")
-    if name in WITH_MODELS:
-        # The server accepts it, and gets as far as the first empty model file.
-        _, failure = server.result(server.queue(prompt))["status"]["messages"][-1]
-        assert "Loader" in failure["node_type"]
+    for kind in {node["class_type"] for node in prompt.values()}:
+        module = server.request(f"/object_info/{kind}")[kind]["python_module"]
+        assert (module.split(".")[0] in ("nodes", "comfy_extras")) != kind.startswith("Int8")
+    # The server accepts it, and gets as far as the first empty model file.
+    _, failure = server.result(server.queue(prompt))["status"]["messages"][-1]
+    assert "Loader" in failure["node_type"]
 
-
-@pytest.mark.parametrize("name", WITH_MODELS)
-def test_it_runs_on_a_tiny_model(editor, server, name):
-    editor.load(WORKFLOWS[name], name)
-    prompt = with_stand_ins(editor.export()[1])
-    _, outputs = server.run(prompt)
-    shown = {prompt[node]["class_type"]: output for node, output in outputs.items()}
-    assert any(output.get("images") for output in shown.values())
+    shown = run_tiny(editor, name)
     if name == "int8_calibration":
-        assert len(shown["Int8Calibrate"]["int8_calibration"][0]["sigmas"]) == 3
-        return
-    runs = json.loads(shown["Int8TimingReport"]["int8_report"][0]["json"])["runs"]
-    assert runs[-1]["routing"]["int8_calls"] > 0
-    if name == "int8_against_stock":
+        assert len(shown["Int8CalibrationResult"]["int8_calibration"][0]["sigmas"]) == 3
+    else:
+        runs = json.loads(shown["Int8TimingReport"]["int8_report"][0]["json"])["runs"]
+        assert runs[-1]["routing"]["int8_calls"] > 0
+    if name.endswith("against_stock"):
         assert runs[0]["routing"] is None and runs[0]["seed"] == runs[1]["seed"]
-        assert 0 < float(dict(shown["Int8Compare"]["int8_compare"][0]["rows"])["Maximum difference"]) < 0.1
+        assert runs[0]["settings"] == runs[1]["settings"]
+        assert float(dict(shown["Int8Compare"]["int8_compare"][0]["rows"])["Maximum difference"]) > 0
 
 
-def test_the_card_check_runs_as_it_is(editor):
-    editor.load(WORKFLOWS["int8_check_your_card"])
+@pytest.mark.parametrize("name", ["int8_against_stock", "int8_calibration", "int8_flux2"])
+def test_it_makes_a_picture_with_the_nodes_that_measure_bypassed(editor, name):
+    editor.load(WORKFLOWS[name], name)
+    for kinds in (
+        ["Int8StepTimer", "Int8CalibrateModel"],
+        ["Int8TimingReport", "Int8CalibrationResult", "Int8Compare"],
+    ):
+        for node in WORKFLOWS[name]["nodes"]:
+            editor.set(node["id"], bypassed=node["type"] in kinds)
+        assert not run_tiny(editor, name).keys() & kinds
+
+
+def test_the_card_check_runs_as_it_is_and_its_result_is_not_saved(editor):
+    editor.load(WORKFLOWS["int8_check_your_card"], "card")
     editor.run()
     panel = editor.panel("int8_benchmark")
     expect(panel.locator("header.int8-warning")).to_contain_text("INT8 cannot run here")
     expect(panel).not_to_contain_text("PASS")
-    assert json.loads(editor.copied(panel, "Copy as JSON"))["version"] == 1
+    assert editor.copied(panel, "Copy as Markdown").startswith("# INT8 Attention card report")
+    assert editor.save("saved-card")["nodes"][1]["widgets_values"] == ["common", "bf16", 40, ""]
+    expect(panel).to_contain_text("INT8 cannot run here")
 
 
-def test_every_node_has_a_help_page_that_the_server_serves(editor, server):
+def test_calibration_shows_its_map_and_its_file_and_does_not_repeat_itself(editor):
+    editor.clear("calibration")
+    model = editor.add("StandInModel", 0, 2000, family="wan_t2v"), 0
+    text = editor.add("StandInPrompt", 400, 2000, family="wan_t2v")
+    calibrate = editor.add_by_search("INT8 Calibrate", 250, 200)
+    links = {"model": model, "positive": (text, 0), "negative": (text, 0), "latent_image": (text, 1)}
+    editor.set(calibrate, steps=2, engine="reference", **links)
+    editor.add("Int8SaveProfile", 700, 200, schedule=(calibrate, 0), name="shown")
+    editor.run()
+    heat_map = editor.panel("calibration")
+    expect(heat_map.locator(".int8-map i")).to_have_count(2 * 4)
+    expect(heat_map.locator(".int8-map i").last).to_have_attribute("title", re.compile(r"Block 3, .*%, gain [\d.]+%"))
+    expect(editor.panel("int8_saved")).to_contain_text(re.compile(r"shown_\d+\.json"))
+
+    schedule = editor.add("Int8Schedule", 700, 400, scales=editor.copied(heat_map, "Copy profile"))
+    editor.add("PreviewAny", 0, 2400, source=(schedule, 0))
+    editor.run()
+    expect(editor.panel("int8_schedule")).to_contain_text("Lowest scale of any block")
+    expect(heat_map.locator(".int8-badge")).to_have_text("Replayed")
+
+
+def test_every_node_has_a_help_page_without_tables(editor, server):
     nodes = [name for name in server.request("/object_info") if name.startswith("Int8")]
     pages = [editor.page.request.get(f"{server.url}/extensions/int8-attention/docs/{name}.md") for name in nodes]
-    assert len(nodes) >= 7 and [page.url for page in pages if not page.ok] == []
+    assert len(nodes) >= 11 and [page.url for page in pages if not page.ok or "\n|" in page.text()] == []

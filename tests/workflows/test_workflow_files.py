@@ -22,7 +22,7 @@ def edges(node):
 
 
 def test_each_has_a_thumbnail():
-    assert len(PATHS) >= 7
+    assert len(PATHS) >= 13
     assert all(path.with_suffix(".jpg").read_bytes().startswith(b"\xff\xd8") for path in PATHS)
 
 
@@ -47,3 +47,11 @@ def test_nodes_stand_apart_and_inside_groups(workflow):
     groups = [group["bounding"] for group in workflow["groups"]]
     for left, top, right, bottom in (edges(node) for node in workflow["nodes"] if node["type"] != "MarkdownNote"):
         assert any(x <= left and y <= top and right <= x + w and bottom <= y + h for x, y, w, h in groups)
+
+
+def test_it_opens_with_its_note_in_view_and_large_enough_to_read(workflow):
+    (note,) = (node for node in workflow["nodes"] if node["type"] == "MarkdownNote")
+    view = workflow["extra"]["ds"]
+    left, top, right, bottom = ((edge + view["offset"][i % 2]) * view["scale"] for i, edge in enumerate(edges(note)))
+    assert workflow["extra"]["int8_template"] and view["scale"] >= 0.8
+    assert left > 60 and top > 60 and right < 1366 and bottom < 700
