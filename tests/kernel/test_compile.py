@@ -1,5 +1,9 @@
-"""Every target compiles without a GPU, without spills and within its card's limits."""
+"""Every target compiles without a GPU, without spills and within its card's limits.
 
+An ordinary run compiles each distinct code path once. `--release` compiles the full matrix for every target.
+"""
+
+import itertools
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -15,10 +19,10 @@ from int8_attention.kernel.jit.nvrtc import Nvrtc, find_nvrtc
 from int8_attention.kernel.variants import Variant, architecture, sources
 
 DIMS = (32, 40, 64, 72, 80, 96, 128, 160, 256)
+KEY_MASKS = ({"mask_dtype": torch.bool}, {"mask_dtype": torch.bfloat16})
 MASKS = (
     {"causal": True},
-    {"mask_dtype": torch.bool},
-    {"mask_dtype": torch.bfloat16},
+    *KEY_MASKS,
     {"mask_dtype": torch.bool, "causal": True},
     {"mask_dtype": torch.bool, "dense_mask": True},
     {"mask_dtype": torch.float32, "dense_mask": True, "causal": True},
@@ -42,47 +46,98 @@ def variant(target, dim, precision, dtype=torch.bfloat16, **options):
     return Variant(choose_tiles(target, dim, precision, roomy), dtype, **options)
 
 
-def check(nvrtc, target, variants, units=("quantize", "attend")):
+def matrix(target, precision, full):
+    """A variant for each run of the compiler."""
+
+    def units(names, dims, options=({},)):
+        variants = [variant(target, dim, precision, **chosen) for dim in dims for chosen in options]
+        return {getattr(each, name): each for each in variants for name in names.split()}
+
+    usual = (64, 128) if full else (128,)
+    common = units("quantize attend", (64, 128)) | units("choose attend", usual, [{"sparse": True}])
+    rare = (
+        units("quantize attend", DIMS if full else (40, 256))
+        | units("attend", usual, MASKS)
+        | units("quantize attend", [128], [{"dtype": torch.float16}, {"dtype": torch.float32}])
+        | units("quantize attend", [63], [{"aligned": False}])
+        | units("quantize", [63], [{"aligned": False, "dtype": torch.float32}])
+        | units("quantize", (64, 256) if full else (), [{"dtype": torch.float32}])
+        | units("attend", usual, [{"sparse": True, **mask} for mask in KEY_MASKS])
+    )
+    # In an ordinary run the two precisions take turns at the rare ones.
+    return common | (rare if full else dict(list(rare.items())[PRECISIONS.index(precision) :: len(PRECISIONS)]))
+
+
+def earlier_with_the_same_code(target):
+    """A target stands for those after it. RTX 50 goes first, so that it stands for the other Blackwells."""
+    order = sorted(TARGETS, key=lambda each: each != "sm_120")
+    return [other for other in order[: order.index(target)] if branches(other) == branches(target)]
+
+
+def branches(target):
+    """Which side of each of the sources' tests of the architecture a target is on."""
+    limits = re.findall(r"__CUDA_ARCH__ (?:>=|<) (\d+)", text := "".join(sources().values()))
+    assert len(limits) == text.count("__CUDA_ARCH__")
+    return [10 * capability_of(target) >= int(limit) for limit in limits]
+
+
+def check(nvrtc, target, jobs):
     capability = capability_of(target)
     if capability not in nvrtc.capabilities:
         pytest.skip(f"NVRTC {nvrtc.version} does not know {target}")
-    jobs = {getattr(variant, unit): variant for variant in variants for unit in units}
 
     def compile_one(unit):
         chosen = architecture(None, capability, nvrtc.capabilities)
         return nvrtc.compile(unit.source, sources(), chosen, (*unit.options, "--ptxas-options=-v"))
 
+    faults = []
     with ThreadPoolExecutor(min(os.cpu_count(), 8)) as pool:
         for (unit, variant), compiled in zip(jobs.items(), pool.map(compile_one, jobs), strict=True):
-            where, tiles = f"{unit.source} for {variant}:\n{compiled.log}", variant.tiles
-            assert compiled.image.startswith(b"\x7fELF"), where
-            assert set(re.findall(r"(\d+) bytes (?:spill|stack frame)", compiled.log)) == {"0"}, where
-            assert not re.search("warning|Performance Loss", compiled.log), where
-            if unit == variant.attend:
-                assert "bytes smem" not in compiled.log, where
-                # The driver keeps 1 KiB per block from Ampere on, and a multiprocessor has that much more.
-                reserved = 1024 * (capability >= 80)
-                assert tiles.blocks_per_sm * (tiles.shared_bytes + reserved) <= 1024 * SHARED_KIB[target] + reserved
+            assert compiled.image.startswith(b"\x7fELF")
+            frames = re.findall(r"properties for (\w+)\s.*?(\d+ bytes stack frame.*)", compiled.log)
+            assert frames, compiled.log
+            found = [f"{function} has {sizes}" for function, sizes in frames if re.search("[1-9]", sizes)]
+            forbidden = "warning|Performance Loss" + "|bytes smem" * (unit == variant.attend)
+            found += [line for line in compiled.log.splitlines() if re.search(forbidden, line)]
+            faults += [f"{variant}: {fault}" for fault in found]
+    if faults:
+        pytest.fail("\n".join(faults), pytrace=False)
+
+
+@pytest.fixture
+def full(pytestconfig):
+    return pytestconfig.getoption("release")
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("target", TARGETS)
-class TestTorchsNvrtc:
-    def test_head_dims(self, target, precision):
-        check(compiler("torch"), target, [variant(target, dim, precision) for dim in DIMS])
-
-    def test_masks(self, target, precision):
-        variants = [variant(target, dim, precision, **mask) for dim in (64, 128) for mask in MASKS]
-        check(compiler("torch"), target, variants, ["attend"])
-
-    def test_fp16_and_unaligned_rows(self, target, precision):
-        variants = [variant(target, 128, precision, torch.float16), variant(target, 63, precision, aligned=False)]
-        check(compiler("torch"), target, variants)
+def test_torchs_nvrtc(target, precision, full):
+    alike = [] if full else earlier_with_the_same_code(target)
+    done = {unit for other in alike for unit in matrix(other, precision, full)}
+    plain = variant(target, 128, precision)
+    jobs = {unit: each for unit, each in matrix(target, precision, full).items() if unit not in done}
+    check(compiler("torch"), target, jobs | {plain.attend: plain})
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_nvrtc_12(target):
-    check(compiler("12"), target, [variant(target, dim, precision) for dim in (64, 128) for precision in PRECISIONS])
+def test_nvrtc_12(target, full):
+    settings = itertools.product((64, 128), PRECISIONS) if full else [(128, "fast")]
+    jobs = {}
+    for dim, precision in settings:
+        dense, sparse = (variant(target, dim, precision, sparse=sparse) for sparse in (False, True))
+        jobs[dense.attend] = dense
+        if full or not earlier_with_the_same_code(target):
+            jobs |= {dense.quantize: dense, sparse.choose: sparse, sparse.attend: sparse}
+    check(compiler("12"), target, jobs)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_resident_blocks_fit_shared_memory(target):
+    # The driver keeps 1 KiB per block from Ampere on, and a multiprocessor has that much more.
+    reserved = 1024 * (capability_of(target) >= 80)
+    for dim, precision, roomy in itertools.product(DIMS, PRECISIONS, (False, True)):
+        tiles = choose_tiles(target, dim, precision, roomy)
+        assert tiles.blocks_per_sm * (tiles.shared_bytes + reserved) <= 1024 * SHARED_KIB[target] + reserved, tiles
 
 
 def test_a_card_newer_than_the_compiler_gets_ptx():
