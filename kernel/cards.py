@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import torch
 
 from .checks import check_target
-from .config import SHARED_KIB, Tiles, choose_tiles, target_for
+from .config import SHARED_KIB, Room, Tiles, choose_tiles, target_for
 from .errors import KernelUnavailable
 from .jit.cache import cache_directory, compile_cached
 from .jit.driver import Context, Function, driver_version, load_module
@@ -18,7 +18,6 @@ from .jit.errors import JitError
 from .jit.nvrtc import find_nvrtc
 from .shared import MOST_SPARSE_TILES, ORDER_THREADS, POOL_THREADS, STATISTICS_THREADS
 from .variants import Unit, Variant, architecture, sources
-
 
 Kernels = dict[str, Function]  # by the name of their stage
 
@@ -51,8 +50,8 @@ class Card:
         self.lock = threading.RLock()
         self._loaded: dict[Variant, Kernels] = {}
 
-    def tiles(self, target: str | None, head_dim: int, precision: str, roomy: bool = False) -> Tiles:
-        tiles = choose_tiles(target or self.target, head_dim, precision, roomy)
+    def tiles(self, target: str | None, head_dim: int, precision: str, room: Room = Room.NONE) -> Tiles:
+        tiles = choose_tiles(target or self.target, head_dim, precision, room)
         if (tiles.wgmma and self.capability != 90) or tiles.shared_bytes > 1024 * SHARED_KIB[self.target]:
             raise KernelUnavailable(f"target is {target!r}, which {self.name} ({self.target}) cannot run", "target")
         return tiles

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import cache, partial
 
 from .shared import MOST_SPARSE_TILES, POOL_THREADS, POOLED_KEYS, QUERY_TILE, SKETCH_DIM, SUMMARY_TILES
@@ -123,25 +124,35 @@ class Tiles(Format):
         return self.stages * self.key_tile_bytes + (2 if self.wgmma else 1) * (queries + bookkeeping)
 
 
-def needs_room(has_mask: bool, dense_mask: bool, causal: bool) -> bool:
-    return dense_mask or (has_mask and causal)
+class Room(IntEnum):
+    """How many registers a call's masks take from the main loop."""
+
+    NONE = 0
+    SOME = 1
+    MUCH = 2
+
+
+def needs_room(has_mask: bool, dense_mask: bool, causal: bool) -> Room:
+    return Room.MUCH if dense_mask or (has_mask and causal) else Room.SOME if has_mask or causal else Room.NONE
 
 
 @cache
-def choose_tiles(target: str, head_dim: int, precision: str, roomy: bool = False) -> Tiles:
+def choose_tiles(target: str, head_dim: int, precision: str, room: Room = Room.NONE) -> Tiles:
     """Tiles that fit the target's registers and shared memory.
 
-    `roomy` leaves registers for masks, with fewer rows per block or thread. It never changes the key tile.
+    `room` is made with fewer rows per block or thread. It never changes the format.
     """
     fast = precision == "fast"
     tiling = partial(Tiles, head_dim, fast, target=target, half_sums=not fast and target in _GEFORCE)
     turing = target == "sm_75"  # its copies pass through registers
     # Past 128 channels the output takes too many registers for wgmma's tiles, or for two slabs.
     if target == "sm_90" and head_dim <= 128:
-        deep = tiling(wgmma=True, crude=fast, warps=8 if roomy else 12, block_n=128, stages=4)
-        deep = replace(deep, overlap=fast and head_dim <= 64 and not roomy)
+        # The smaller the head, the more of the time is softmax, and the more registers are free to hide it.
+        warps = 8 if room == Room.MUCH else 16 if fast and head_dim <= 48 and room == Room.NONE else 12
+        overlap = fast and 48 < head_dim <= 64 and room == Room.NONE
+        deep = tiling(wgmma=True, crude=fast, warps=warps, overlap=overlap, block_n=128, stages=4)
         return deep if deep.shared_bytes <= 1024 * SHARED_KIB[target] else replace(deep, stages=3)
-    if roomy or head_dim > (80 if turing else 128):
+    if room == Room.MUCH or head_dim > (80 if turing else 128):
         return tiling(warps=8, block_n=32 if turing and head_dim > 128 else 64)
     # Blocks of fewer than 128 queries are as fast on Hopper, but would ask more of L2 than a GeForce card has.
     return tiling(warps=4, slabs=2, blocks_per_sm=3 if head_dim <= 48 and 80 <= capability_of(target) < 100 else 2)
@@ -168,6 +179,6 @@ def heads_per_launch(heads: int, head_bytes: int, q_bytes: int, head_blocks: int
 
 
 def sparse_heads_per_launch(heads: int, head_bytes: int, q_bytes: int) -> int:
-    """The same for a sparse call, in even rounds. Each ends on a few long lists, so it may take half of Q, or 256 MiB."""
+    """The same for a sparse call, in even rounds. Each ends on a few long lists, so it gets half of Q, or 256 MiB."""
     most = max(1, max(q_bytes // 2, 256 << 20) // head_bytes)
     return ceil_div(heads, ceil_div(heads, most))

@@ -16,7 +16,7 @@ from .config import ceil_div, heads_per_launch, round_up, sparse_heads_per_launc
 from .errors import AttentionError
 from .jit.driver import Function, Launches
 from .quantization import logit_unit
-from .shared import BUFFERS, ORDER_THREADS, PROBLEM, QUERY_TILE, SUMMARY_TILES, type_code
+from .shared import BUFFERS, ORDER_THREADS, PROBLEM, QUERY_TILE, SUMMARIES_PER_LOAD, SUMMARY_TILES, type_code
 from .stages import mark, recording
 from .variants import Variant
 
@@ -74,7 +74,7 @@ class Plan:
         group = heads // kv_heads
         query_blocks = ceil_div(queries, tiles.block_m)
         query_tiles, key_tiles = query_blocks * tiles.block_m // QUERY_TILE, ceil_div(keys, tiles.block_n)
-        items, summaries = group * query_blocks, ceil_div(key_tiles, SUMMARY_TILES)
+        items, summaries = group * query_blocks, round_up(ceil_div(key_tiles, SUMMARY_TILES), SUMMARIES_PER_LOAD)
         resident = card.multiprocessors * tiles.blocks_per_sm
 
         # The parts of the scratch memory, in bytes for each key head.
@@ -103,7 +103,7 @@ class Plan:
                 "quantize": count * (2 * key_tiles + group * ceil_div(query_tiles * QUERY_TILE, tiles.block_n)),
             }
             if variant.sparse:
-                stages["pool"], stages["draw"] = count * round_up(key_tiles, SUMMARY_TILES), count * items
+                stages["pool"], stages["draw"] = count * summaries * SUMMARY_TILES, count * items
                 stages["order"] = ceil_div(count * items, ORDER_THREADS // 32)
             # Resident blocks can share a dense item, down to one tile of queries each.
             jobs = count * (group * query_tiles if tiles.wgmma and not variant.sparse else items)

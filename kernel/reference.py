@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import masks
 from .checks import FLOAT32_MAX, check_call, check_k_range, check_sparsity, softmax_scale
-from .config import TOLERANCES, Format, choose_tiles, target_for
+from .config import TOLERANCES, Format, choose_tiles, needs_room, target_for
 from .drawing import Sparsity, draw
 from .exact import head_of, query_chunks, token_major_like
 from .quantization import Quantized, logit_unit, quantize
@@ -55,7 +55,7 @@ def reference_sparse_attention(
     target: str | None = None,
     return_density: bool = False,
 ) -> Any:
-    """`sparse_attention` in plain torch, with the same draws but for the rare one that rounding tips. It saves no time."""
+    """`sparse_attention` in plain torch, with the same draws but for the rare one that rounding tips."""
     check_sparsity(tolerance, density, seed)
     sparsity = None if density == 1 else Sparsity(tolerance, density, int(seed))
     out, _, drawn = _attend_heads(q, k, v, mask, scale, False, precision, target, None, sparsity)
@@ -87,7 +87,7 @@ def _attend_heads(
     if out.numel() == 0 or keys == 0:
         return out.zero_(), lse, density
 
-    tiles = choose_tiles(target or _default_target(q.device), dim, precision)
+    tiles = choose_tiles(target or _default_target(q.device), dim, precision, needs_room(mask is not None, False, causal))
     scale = softmax_scale(scale, dim)
     unit = logit_unit(scale, tiles.qk_dim)
     k_range = torch.as_tensor(1.0 if k_range is None else k_range, dtype=torch.float32, device=q.device).reshape(())

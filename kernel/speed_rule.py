@@ -67,7 +67,7 @@ def is_faster(
 def is_sparse_faster(
     device: torch.device | str, batch: int, heads: int, queries: int, keys: int, head_dim: int, dense_mask: bool = False
 ) -> bool:
-    """Whether `sparse_attention` should beat `attention` where there is structure, and cost little where there is none."""
+    """Whether `sparse_attention` should beat `attention` on a video, and cost little where it cannot."""
     if dense_mask or head_dim > MAX_HEAD_DIM or not card_of(device).tiles(None, head_dim, "fast").can_be_sparse(keys):
         return False
     return keys >= _LEAST_SPARSE_KEYS and queries >= 1024 and batch * heads * queries * keys >= _LEAST_SPARSE_SCORES

@@ -2,14 +2,13 @@
 // warpgroup takes 64 queries through them, so that one's softmax overlaps the others' matrix products.
 #include "epilogue.cuh"
 #include "wgmma.cuh"
-#ifndef X_TURN
-#define X_TURN 1
-#endif
 
 constexpr int kConsumers = BLOCK_M / kQueryTile;
 constexpr int kConsumerRegisters = kConsumers == 4 ? 112 : kConsumers == 3 ? 160 : 232;
 constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32;
 static_assert(BLOCK_N == 128 && V_DIM <= 128 && THREADS == 128 * (kConsumers + 1));
+// A run of dead tiles could fill the ring while the last live one is held.
+static_assert(!OVERLAP || MASK_TYPE == kAbsent);
 
 // The barriers of a ring of buffers between the producer and all consumer warps.
 template <int kStages>
@@ -34,7 +33,7 @@ struct Cursor {
 struct Job {
     WorkItem item;
     int tiles;
-    u32 consumers;  // a bit for each that takes part
+    int own_tiles[kConsumers];  // the first so many are this consumer's; none if it sits the job out
     float inverse_top;
 };
 
@@ -66,8 +65,8 @@ struct Schedule {
         return SPARSE ? __ldcg(&queue.items[job]) : job < whole ? job : whole + (job - whole) / ways;
     }
 
-    __device__ u32 consumers(u32 job) const {
-        return SPARSE || job < whole || ways == 1 ? ~0u : (ways == kConsumers ? 0b1 : 0b101) << (job - whole) % ways;
+    __device__ bool needs(u32 job, u32 consumer) const {
+        return SPARSE || job < whole || (job - whole) % ways == consumer % ways;
     }
 };
 
@@ -89,7 +88,13 @@ __device__ inline void produce(const Buffers& buffers, const Problem& problem, S
         const float inverse_top = reciprocal(top_scale(head_record(buffers, item.head)));
         const QueryTile* query_tile = query_tiles(buffers, problem, item.query_head) + item.first_query / kQueryTile;
         smem.query_ring.empty[queries.stage()].wait(queries.parity() ^ 1);
-        smem.jobs[queries.stage()] = {item, visits.count, schedule.consumers(job), inverse_top};
+        Job& told = smem.jobs[queries.stage()];
+        told.item = item, told.tiles = visits.count, told.inverse_top = inverse_top;
+        UNROLL for (int consumer = 0; consumer < kConsumers; ++consumer) {
+            const int first_query = item.first_query + consumer * kQueryTile;
+            const bool needed = schedule.needs(job, consumer) && first_query < problem.queries;
+            told.own_tiles[consumer] = needed ? min(visits.count, visible_tiles(problem, first_query + kQueryTile)) : 0;
+        }
         smem.query_ring.full[queries.stage()].load(smem.queries[queries.stage()], query_tile, sizeof(smem.queries[0]));
         queries.advance();
         const KeyTile* tiles = key_tiles(buffers, problem, item.head);
@@ -183,18 +188,16 @@ struct Consumer {
         const float inverse_top = job.inverse_top;
         const bool masked = needs_masking(tile(), first_key, first_query()) || is_uneven(scales);
         wgmma_wait(scores);
+        pass_turn(number);
         Logits logits;
         if (masked) {
-            pass_turn(number);
             logits.read_masked(scores, row_scales, scales, visit.log_weight(), [&](float (&x)[kScores]) {
                 apply_masks(x, buffers, problem, job.item, first_query() + row(), first_key);
             });
             slab.follow(logits);
             slab.add_shares(logits, scales, tile());
         } else {
-            if (X_TURN == 0) pass_turn(number);
             logits.read_plain(scores, row_scales, scales, visit.log_weight());
-            if (X_TURN == 1) pass_turn(number);
             slab.follow(logits);
         }
         slab.weigh(weights, logits, scales, inverse_top);
@@ -208,7 +211,7 @@ struct Consumer {
 
     __device__ void attend(int tiles) {
 #pragma unroll 1
-        for (int i = 0; i < tiles; ++i, keys.advance()) {
+        for (int i = 0; i < (kConsumers == 4 ? job.own_tiles[number] : tiles); ++i, keys.advance()) {
             await_tile();
             if (is_dead(tile())) {
                 skip_tile();
@@ -247,6 +250,8 @@ struct Consumer {
         add_values();
         keys.advance();
     }
+
+    __device__ void finish() const { store_output(slab, buffers, problem, job.item, first_query() + row(), q_scale()); }
 };
 
 __device__ inline void consume(const Buffers& buffers, const Problem& problem, Shared& smem, int number) {
@@ -257,20 +262,14 @@ __device__ inline void consume(const Buffers& buffers, const Problem& problem, S
         const Job& job = smem.jobs[queries.stage()];
         if (uniform(job.tiles) == 0) break;
         Consumer consumer{buffers, problem, smem, number, keys, job, smem.queries[queries.stage()][number]};
-        const int first_query = consumer.first_query();
-        const bool needed = (job.consumers >> number & 1) && first_query < problem.queries;
-        const int own = uniform(needed ? min(job.tiles, visible_tiles(problem, first_query + kQueryTile)) : 0);
-        if (own) {
-            // A run of dead tiles could fill the ring while the last live one is held.
-            if constexpr (OVERLAP && MASK_TYPE == kAbsent) consumer.attend_overlapped(own);
+        if (const int own = uniform(job.own_tiles[number])) {
+            if constexpr (OVERLAP) consumer.attend_overlapped(own);
             else consumer.attend(own);
         }
         // The tiles that only the other consumers need.
 #pragma unroll 1
-        for (int i = own; i < job.tiles; ++i, keys.advance()) consumer.await_tile(), consumer.skip_tile();
-        if (own) {
-            store_output(consumer.slab, buffers, problem, job.item, consumer.first_query() + consumer.row(), consumer.q_scale());
-        }
+        for (int i = job.own_tiles[number]; i < job.tiles; ++i, keys.advance()) consumer.await_tile(), consumer.skip_tile();
+        if (job.own_tiles[number]) consumer.finish();
         smem.query_ring.empty[queries.stage()].arrive_as_warp();
     }
     if (number == 0) await_turn(number);  // no barrier is left half complete

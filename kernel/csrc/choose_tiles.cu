@@ -11,7 +11,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 384 / THREADS)
     extern __shared__ float needs[];
     const WorkItem item(problem, blockIdx.x);
     survey(buffers, problem, item, needs);
-    if (threadIdx.x < 32) draw(buffers, problem, blockIdx.x, item, needs);
+    draw(buffers, problem, blockIdx.x, item, needs);
 }
 
 // One warp finds each work item's place in the queue. Long ones go first, so that the card runs dry evenly. Those near

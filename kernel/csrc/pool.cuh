@@ -99,7 +99,7 @@ __device__ inline void sketch_values(const KeyTile& tile, Head& record, bool fir
     out.tiles[place].energy = coherent + noise, out.tiles[place].noise = noise;
 }
 
-// One block per key tile. Those that fill the last summary repeat the last tile, and call it dead.
+// One block per key tile. Those that fill the last summaries repeat the last tile, and call it dead.
 extern "C" __global__ void __launch_bounds__(kPoolThreads, 6)
     int8_attention_pool(const __grid_constant__ Buffers buffers, const __grid_constant__ Problem problem) {
     __shared__ Pooling smem;

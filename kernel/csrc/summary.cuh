@@ -25,7 +25,8 @@ struct alignas(128) Summary {
 static_assert(sizeof(Summary) == SUMMARY_BYTES);
 
 __device__ inline int summary_count(const Problem& problem) {
-    return (problem.key_tiles + kSummaryTiles - 1) / kSummaryTiles;
+    constexpr int kPerLoad = kSummariesPerLoad * kSummaryTiles;
+    return (problem.key_tiles + kPerLoad - 1) / kPerLoad * kSummariesPerLoad;
 }
 
 __device__ inline Summary* summaries(const Buffers& buffers, const Problem& problem, int head) {

@@ -16,6 +16,7 @@ struct HeadSummary {
 
     __device__ HeadSummary(const Summary* all, int tiles) {
         float log_scales = 0.0f, alive = 0.0f;
+#pragma unroll 8
         for (int tile = threadIdx.x % 32; tile < tiles; tile += 32) {
             const TileSummary summary = summary_of(all, tile);
             top_mass = fmaxf(top_mass, summary.log_mass);
@@ -52,7 +53,7 @@ struct SurveyRows {
         const int lane = threadIdx.x % 32, first = lane % 4 * 2;
         float slope[kRows][2], offset[kRows][2];
         UNROLL for (int t = 0; t < 2; ++t) {
-            *reinterpret_cast<float4*>(&tiles[t]) = __ldg(reinterpret_cast<const float4*>(&summary.tiles[first + t]));
+            tiles[t] = summary.tiles[first + t];
             UNROLL for (int r = 0; r < kRows; ++r) {
                 slope[r][t] = scale[r] * tiles[t].k_scale;
                 offset[r][t] = fmaf(slope[r][t], -kMagic, (tiles[t].log_mass - top_mass) * temper[r]);
@@ -61,13 +62,13 @@ struct SurveyRows {
         }
         alignas(16) float share[2][kPools];
         UNROLL for (int i = 0; i < kPools / 2; ++i) {
-            reinterpret_cast<float4*>(share)[i] = __ldg(reinterpret_cast<const float4*>(summary.pool_share[first]) + i);
+            reinterpret_cast<float4*>(share)[i] = reinterpret_cast<const float4*>(summary.pool_share[first])[i];
         }
         UNROLL for (int pair = 0; pair < kPools / 2; ++pair) {
             u32 scores[2][2][4];  // [pool][slab]
             UNROLL for (int i = 0; i < 16; ++i) scores[i / 8][i / 4 % 2][i % 4] = __float_as_uint(kMagic);
             UNROLL for (int step = 0; step < kSteps; ++step) {
-                const uint4 keys = __ldg(reinterpret_cast<const uint4*>(summary.k[pair][step][lane]));
+                const uint4 keys = *reinterpret_cast<const uint4*>(summary.k[pair][step][lane]);
                 const u32 b[4] = {keys.x, keys.y, keys.z, keys.w};
                 UNROLL for (int i = 0; i < 4; ++i) mma_signed(scores[i / 2][i % 2], q[i % 2][step], b + i / 2 * 2);
             }
@@ -81,28 +82,40 @@ struct SurveyRows {
     }
 };
 
-__device__ inline void prefetch(const Summary* all, int number, int count) {
-    if (number < count && threadIdx.x < sizeof(Summary) / 128) {
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(reinterpret_cast<const u8*>(all + number) + 128 * threadIdx.x));
+// A head's summaries, on their way through shared memory.
+struct Summaries {
+    const Summary* all;
+    int count;
+    Summary (&smem)[2][kSummariesPerLoad];
+
+    // Calls `action(summary, number)` with each, while the next ones load.
+    template <typename Action>
+    __device__ void for_each(Action action) const {
+#pragma unroll 1
+        for (int first = -kSummariesPerLoad, side = 0; first < count; first += kSummariesPerLoad, side ^= 1) {
+            Copy<sizeof(smem[0])> copy(smem[side ^ 1]);
+            copy.start(all + min(first + kSummariesPerLoad, count - kSummariesPerLoad));
+#pragma unroll 1
+            for (int i = 0; i < kSummariesPerLoad && first >= 0; ++i) action(smem[side][i], first + i);
+            copy.finish();
+            __syncthreads();
+        }
     }
-}
+};
 
 // What the first pass finds of each row.
 struct RowEstimates {
     float per_weight[kRows];  // 1 / (total weight * |out|)
     float away[kRows];        // |out - V's mean|^2
 
-    __device__ RowEstimates(const SurveyRows& rows, const Summary* all, int count, const Head& record) {
+    __device__ RowEstimates(const SurveyRows& rows, const Summaries& summaries, const Head& record) {
         float sketch[2][kSketchDim / 2] = {}, total[kRows] = {}, noise[kRows] = {};
         // Weights are kept within fp16 by a unit that follows their maximum.
         float per_unit[kRows] = {0x1p100f, 0x1p100f, 0x1p100f, 0x1p100f};
-#pragma unroll 1
-        for (int number = 0; number < count; ++number) {
-            prefetch(all, number + 2, count);
+        summaries.for_each([&](const Summary& summary, int) {
             float weight[kRows][2], largest = 0.0f;
             TileSummary tiles[2];
-            const uint4 values = __ldg(reinterpret_cast<const uint4*>(all[number].sketch[threadIdx.x % 32]));
-            rows.weigh(weight, tiles, all[number]);
+            rows.weigh(weight, tiles, summary);
             UNROLL for (int r = 0; r < kRows; ++r) largest = fmaxf(largest, fmaxf(weight[r][0], weight[r][1]) * per_unit[r]);
             if (__any_sync(kWholeWarp, largest > 0x1p14f)) {
                 UNROLL for (int r = 0; r < kRows; ++r) {
@@ -119,9 +132,10 @@ struct RowEstimates {
                 total[r] += a + b;
                 noise[r] = fmaf(a * a, tiles[0].noise, fmaf(b * b, tiles[1].noise, noise[r]));
             }
+            const uint4 values = *reinterpret_cast<const uint4*>(summary.sketch[threadIdx.x % 32]);
             const u32 b[4] = {values.x, values.y, values.z, values.w};
             UNROLL for (int i = 0; i < 8; ++i) mma_eight_halves(sketch[i % 2] + i / 2 * 4, halves + i % 2 * 2, b[i / 2]);
-        }
+        });
         UNROLL for (int r = 0; r < kRows; ++r) {
             const float per_total = reciprocal(lanes_sum<4>(total[r]));
             float size = noise[r] * per_total * per_total;
@@ -144,16 +158,15 @@ __device__ inline void survey(const Buffers& buffers, const Problem& problem, co
     for (int tile = threadIdx.x; tile < count * kSummaryTiles; tile += THREADS) {
         needs[tile] = summary_of(all, tile).log_mass > -infinity() ? 0.0f : -1.0f;
     }
-    __syncthreads();
     const QueryTile& queries = query_tiles(buffers, problem, item.query_head)[first_row / kQueryTile];
     const SurveyRows rows(queries, first_row % kQueryTile, HeadSummary(all, problem.key_tiles));
-    const RowEstimates estimates(rows, all, count, head_record(buffers, item.head));
-#pragma unroll 1
-    for (int number = 0; number < count; ++number) {
-        prefetch(all, number + 2, count);
+    __shared__ Summary smem[2][kSummariesPerLoad];
+    const Summaries stream{all, count, smem};
+    const RowEstimates estimates(rows, stream, head_record(buffers, item.head));
+    stream.for_each([&](const Summary& summary, int number) {
         float weight[kRows][2], need[2] = {};
         TileSummary tiles[2];
-        rows.weigh(weight, tiles, all[number]);
+        rows.weigh(weight, tiles, summary);
         UNROLL for (int i = 0; i < 2 * kRows; ++i) {
             const int r = i / 2, t = i % 2;
             const float relative = weight[r][t] * estimates.per_weight[r];
@@ -167,6 +180,5 @@ __device__ inline void survey(const Buffers& buffers, const Problem& problem, co
             int* slot = reinterpret_cast<int*>(needs) + number * kSummaryTiles + lane % 4 * 2 + second;
             atomicMax(slot, __float_as_int(fminf(own, 1e30f)));
         }
-    }
-    __syncthreads();
+    });
 }

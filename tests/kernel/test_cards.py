@@ -1,6 +1,7 @@
 """Tiles, architectures and rules for each card, and the check that guards every variant."""
 
 import random
+from dataclasses import fields
 from types import SimpleNamespace
 
 import pytest
@@ -35,12 +36,12 @@ def test_architecture(target, card, known, expected):
 
 @pytest.mark.parametrize("target", kernel.TARGETS)
 @pytest.mark.parametrize("precision", kernel.PRECISIONS)
-def test_every_head_dim_has_tiles_and_a_mask_keeps_the_key_tile(target, precision):
+def test_every_head_dim_has_tiles_and_a_mask_keeps_the_format(target, precision):
     for dim in range(1, kernel.MAX_HEAD_DIM + 1):
-        plain, dense = (config.choose_tiles(target, dim, precision, mask) for mask in (False, True))
-        assert plain.block_n == dense.block_n
-        assert max(plain.shared_bytes, dense.shared_bytes) <= 1024 * config.SHARED_KIB[target]
-        assert plain.block_m % config.QUERY_TILE == dense.block_m % config.QUERY_TILE == 0
+        tilings = [config.choose_tiles(target, dim, precision, room) for room in config.Room]
+        assert len({tuple(getattr(tiles, field.name) for field in fields(config.Format)) for tiles in tilings}) == 1
+        assert all(tiles.shared_bytes <= 1024 * config.SHARED_KIB[target] for tiles in tilings)
+        assert all(tiles.block_m % config.QUERY_TILE == 0 for tiles in tilings)
 
 
 def test_heads_per_launch_bounds_the_scratch_of_long_calls():
