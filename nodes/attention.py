@@ -6,10 +6,9 @@ from comfy.patcher_extension import WrappersMP
 from comfy_api.latest import io
 
 from .. import kernel
-from ..kernel import PRECISIONS
+from ..kernel import PRECISIONS, TOLERANCES
 from ..kernel.policy import DEFAULT_MAX_ERROR, Settings
 from ..kernel.policy.block_list import BlockList
-from ..kernel.policy.engine import TOLERANCES
 from .host import CATEGORY, advanced
 from .patching import ScheduleLink, engine_input, min_tokens_input, stock_is_flash, with_wrapper
 from .sampling.hook import KEY

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..cards import kernel_name
+from ..checks import INPUT_TYPES
 from ..config import MAX_HEAD_DIM, PRECISIONS
 from ..dispatch import attention
 from ..errors import KernelUnavailable
-from ..reference import reference_attention
-from ..speed_rule import is_faster
+from ..reference import reference_attention, reference_sparse_attention
+from ..sparse import sparse_attention
+from ..speed_rule import is_faster, is_sparse_faster
 from .call import Call
 from .route import Route
 
 ENGINES = ("auto", "reference")
-TOLERANCES = {"balanced": 0.03, "aggressive": 0.06}
-TYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 class Fit(NamedTuple):
@@ -38,15 +38,34 @@ class Engine:
     def fit(self, call: Call) -> Fit:
         q, k, v, mask = call[:4]
         masking = None if mask is None else (mask.shape, mask.dtype)
-        key = (q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype, q.device, masking, call.causal)
+        key = (
+            q.shape,
+            k.shape,
+            v.shape,
+            q.dtype,
+            k.dtype,
+            v.dtype,
+            q.device,
+            masking,
+            call.causal,
+            call.lse_out is None,
+        )
         return self._fits.get(key) or self._fits.setdefault(key, self._examine(call))
 
     def run(self, route: Route, call: Call) -> tuple[Tensor, Tensor | None]:
         """The result, and for a sparse route each head's density. Raises AttentionError as the kernel does."""
         q, k, v, mask, scale, causal = call[:6]
+        options: dict[str, Any] = {"scale": scale, "precision": route.precision}
+        if route.tolerance:
+            sparse = reference_sparse_attention if self._reference else sparse_attention
+            return sparse(q, k, v, mask, tolerance=route.tolerance, seed=route.seed, return_density=True, **options)
         dense = reference_attention if self._reference else attention
-        k_range = None if route.k_range == 1 else route.k_range
-        return dense(q, k, v, mask, scale=scale, causal=causal, precision=route.precision, k_range=k_range), None
+        options |= {"causal": causal, "k_range": None if route.k_range == 1 else route.k_range}
+        if call.lse_out is None:
+            return dense(q, k, v, mask, **options), None
+        result, lse = dense(q, k, v, mask, return_lse=True, **options)
+        call.lse_out.copy_(lse)
+        return result, None
 
     def _examine(self, call: Call) -> Fit:
         head_dim = call.q.shape[-1] if 0 < call.q.shape[-1] <= MAX_HEAD_DIM else MAX_HEAD_DIM
@@ -63,7 +82,7 @@ class Engine:
             return "unknown tensor layout"
         if not q.dtype == call.k.dtype == call.v.dtype:
             return "mixed data types"
-        if q.dtype not in TYPES:
+        if q.dtype not in INPUT_TYPES:
             return f"the model runs in {str(q.dtype).removeprefix('torch.')}"
         _, _, queries, keys, head_dim = shape
         if head_dim > MAX_HEAD_DIM:
@@ -78,4 +97,6 @@ class Engine:
         return "stock attention is faster at this size"
 
     def _sparse_refusal(self, call: Call) -> str | None:
-        return "dense attention is faster"
+        if call.shape is None or call.causal or call.has_dense_mask or call.lse_out is not None:
+            return "only dense attention can run it"
+        return None if self._reference or is_sparse_faster(call.q.device, *call.shape) else "dense attention is faster"

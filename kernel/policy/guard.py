@@ -11,7 +11,7 @@ from .probe import Reading
 from .route import Route, Site
 
 LONGEST_INTERVAL = 10  # steps between probes
-# The kernel's tolerance is an estimate that good heads miss by half, and quantization adds its own error.
+# The kernel's tolerance is only an estimate, and quantization adds its own error.
 TOLERANCE_SLACK = 2
 
 

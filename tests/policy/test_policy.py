@@ -54,6 +54,7 @@ def card(monkeypatch):
     pretended = Card()
     monkeypatch.setattr(engine, "attention", pretended.attention)
     monkeypatch.setattr(engine, "is_faster", is_faster)
+    monkeypatch.setattr(engine, "is_sparse_faster", lambda device, batch, heads, queries, keys, head_dim: keys > 100)
     monkeypatch.setattr(engine, "kernel_name", kernel_name)
     return pretended
 
@@ -90,6 +91,32 @@ def card(monkeypatch):
 )
 def test_a_call_and_its_site_give_a_route_or_a_reason(card, settings, site, call, expected):
     assert policy(**settings).choose(Site(**site), make_call(**call)) == expected and not card.runs
+
+
+@pytest.mark.parametrize(
+    ("site", "call", "expected"),
+    [
+        ({}, {}, "sparse fast"),
+        ({}, {"mask": torch.ones(1, 128, dtype=torch.bool)}, "sparse fast"),
+        ({"warming_up": True}, {}, "accurate"),
+        ({"least": "accurate"}, {}, "accurate"),
+        ({}, {"keys": 64}, "fast"),
+        ({"warming_up": True}, {"keys": 64}, "fast"),
+        ({}, {"causal": True}, "fast"),
+        ({}, {"mask": torch.ones(24, 128, dtype=torch.bool)}, "fast"),
+        ({}, {"lse_out": torch.empty(1, 2, 24)}, "fast"),
+    ],
+)
+def test_a_call_is_sparse_only_where_it_can_be_and_gains(site, call, expected):
+    route = policy(tolerance=0.03, min_tokens=1).choose(Site(**site), make_call(**{"keys": 128, **call}))
+    assert route.name == expected
+
+
+def test_a_buffer_gets_the_log_sum_exp():
+    call = make_call(lse_out=torch.zeros(1, 2, 24))
+    assert error_of(policy().attend(Site(), call), call) < 0.03
+    logits = call.q.float() @ call.k.float().mT / 32**0.5
+    assert torch.allclose(call.lse_out, logits.logsumexp(3), atol=0.03)
 
 
 @pytest.mark.parametrize(
