@@ -168,9 +168,9 @@ def test_several_samplers_then_a_cancelled_and_a_refused_run(editor):
     editor.page.keyboard.press("Escape")
 
 
-def test_panels_inside_a_subgraph_and_of_a_replaced_node(editor):
+def test_a_sparse_run_inside_a_subgraph_and_the_node_that_it_replaces(editor):
     graph = timed_graph(editor)
-    editor.set(graph.int8, model=(editor.add("Int8Attention", 460, 500, model=graph.model), 0))
+    editor.set(graph.int8, model=(editor.add("Int8Attention", 460, 500, model=graph.model), 0), sparsity="balanced")
     outer = editor.page.evaluate(
         "ids => app.graph.convertToSubgraph(new Set(ids.map((id) => app.graph.getNodeById(id)))).node.id",
         [graph.int8, graph.timer, graph.sampler, graph.report],
@@ -185,6 +185,7 @@ def test_panels_inside_a_subgraph_and_of_a_replaced_node(editor):
         outer,
     )
     expect_steps(editor, 4)
+    expect(editor.panel("summary")).to_contain_text(re.compile(r"Density[\d.]+%Sparse error[\d.]+%.*INT8 sparse fast"))
 
 
 def test_a_panel_follows_size_and_theme_and_text_stays_text(editor):
