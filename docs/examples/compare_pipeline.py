@@ -47,12 +47,13 @@ def generate(pipeline: Any, arguments: argparse.Namespace, name: str) -> numpy.n
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a Flux or Sana pipeline: its Hub id or folder")
+    parser.add_argument("model", help="an image pipeline: its Hub id or folder")
     parser.add_argument("--prompt", default="a lighthouse on a cliff at dawn, with a sign that reads INT8")
     parser.add_argument("--size", type=int, default=1024)
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--precision", choices=("fast", "accurate"), default="fast")
+    parser.add_argument("--sparsity", choices=("off", "balanced", "aggressive"), default="off")
     parser.add_argument("--timestep-scales", type=float, nargs="+")
     parser.add_argument("--min-tokens", type=int, default=0, help="1 runs every call in INT8, even where it is slower")
     parser.add_argument("--engine", choices=int8.ENGINES, default="auto", help="reference works without a GPU")
@@ -76,10 +77,12 @@ def main() -> None:
         timestep_scales=arguments.timestep_scales,
         min_tokens=arguments.min_tokens,
         engine=arguments.engine,
+        sparsity=arguments.sparsity,
     )
     difference = numpy.abs(generate(pipeline, arguments, "int8") - stock)
 
     print(f"calls in INT8: {patch.int8_calls}, declined: {dict(patch.declined) or 0}")
+    print(patch.summary())
     psnr = 10 * math.log10(255**2 / numpy.mean(difference**2)) if difference.any() else math.inf
     print(f"pixel difference of 255: mean {difference.mean():.2f}, maximum {difference.max():.0f}, PSNR {psnr:.1f} dB")
 

@@ -1,3 +1,4 @@
+import copy
 import functools
 import re
 import runpy
@@ -9,17 +10,51 @@ import torch
 
 pytest.importorskip("diffusers")
 
+import diffusers
 import tiny_pipelines
+from diffusers.models.attention_dispatch import attention_backend
 from tiny_pipelines import sample
+from torch._dynamo.testing import CompileCounter
 
+from int8_attention import kernel
 from int8_attention.kernel import diffusers as int8
+from int8_attention.kernel.policy import engine, rules
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "docs" / "examples" / "compare_pipeline.py"
 
 
-@pytest.fixture(params=["flux", "sana"])
-def pipeline(request):
-    return getattr(tiny_pipelines, request.param)()
+# Softmax attentions in a step. Sana's linear ones are not among them, and HunyuanVideo's text refiner is.
+CALLS = {"flux": 2, "sana": 2, "wan": 2, "qwen_image": 2, "ltx": 2, "hunyuan_video": 3, "sdxl": 8}
+# These go through diffusers' choice of backend.
+DISPATCHING = ["flux", "wan", "qwen_image", "ltx", "hunyuan_video"]
+
+
+@pytest.fixture(params=CALLS)
+def name(request):
+    return request.param
+
+
+@pytest.fixture
+def pipeline(name):
+    return getattr(tiny_pipelines, name)()
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The keywords of each call of the reference, dense or sparse."""
+    seen = []
+
+    def spy(function):
+        return lambda *tensors, **options: seen.append(options) or function(*tensors, **options)
+
+    for function in (kernel.reference_attention, kernel.reference_sparse_attention):
+        monkeypatch.setattr(engine, function.__name__, spy(function))
+    return seen
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
 
 
 @pytest.fixture
@@ -31,45 +66,117 @@ def distance(got, stock):
     return ((got.float() - stock.float()).norm() / stock.float().norm()).item()
 
 
-def test_enable_changes_the_result_a_little_and_disable_restores_it(pipeline):
+def test_enable_changes_the_result_a_little_and_disable_restores_it(pipeline, name):
     stock = sample(pipeline)
     patch = int8.enable(pipeline, engine="reference")
     assert 0 < distance(sample(pipeline), stock) < 0.02
-    # Two softmax attentions a step: Flux's two blocks, or Sana's two cross-attentions and none of its linear ones.
-    assert (patch.int8_calls, patch.declined) == (8, {})
+    assert (patch.int8_calls, patch.declined) == (4 * CALLS[name], {})
     int8.disable(pipeline)
     assert torch.equal(sample(pipeline), stock)
-    assert patch.int8_calls == 8
+    assert patch.int8_calls == 4 * CALLS[name]
 
 
 @pytest.mark.parametrize(
     ("scales", "by_step"),
     [
-        (None, [None] * 4),
+        (None, [1] * 4),
         ([0.5], [0.5] * 4),
         ([1.0, 0.5], [1.0, 1.0, 0.5, 0.5]),
         (torch.tensor([4.0, 3.0, 2.0, 1.0]), [4.0, 3.0, 2.0, 1.0]),
     ],
 )
-def test_scales_span_the_steps_of_every_run(pipeline, monkeypatch, scales, by_step):
-    seen, reference = [], int8.reference_attention
-
-    def spy(*tensors, **options):
-        seen.append(options["k_range"])
-        return reference(*tensors, **options)
-
-    monkeypatch.setattr(int8, "reference_attention", spy)
-    int8.enable(pipeline, engine="reference", timestep_scales=scales)
+@pytest.mark.parametrize("name", ["flux", "sana", "wan"])
+def test_scales_span_the_steps_of_every_run(pipeline, calls, scales, by_step):
+    int8.enable(pipeline, engine="reference", timestep_scales=scales, max_error=0)
     sample(pipeline)
     sample(pipeline)
+    seen = [call["k_range"] or 1 for call in calls]
     assert seen[::2] == seen[1::2] == by_step * 2
 
 
-def test_short_calls_are_declined_and_equal_stock(pipeline):
+def test_each_expert_is_covered_and_released():
+    pipeline = tiny_pipelines.wan()
+    patch = int8.enable(pipeline, engine="reference")
+    int8.disable(pipeline.transformer)
+    sample(pipeline)
+    assert 0 < patch.int8_calls < 8
+
+
+def test_the_step_window(flux_pipeline, calls):
+    window = {"start_percent": 0.2, "end_percent": 0.7, "timestep_scales": range(2, 17), "max_error": 0}
+    patch = int8.enable(flux_pipeline, engine="reference", **window)
+    sample(flux_pipeline, steps=15)
+    assert [call["k_range"] - 2 for call in calls[::2]] == list(range(3, 11))
+    assert patch.declined == {"outside start_percent to end_percent": 14}
+
+
+@pytest.mark.parametrize(("name", "in_last_block"), [("flux", 1), ("wan", 2), ("hunyuan_video", 1), ("sdxl", 2)])
+def test_exact_blocks_count_in_running_order(pipeline, name, in_last_block):
+    patch, order = int8.enable(pipeline, engine="reference", exact_blocks=[-1]), []
+    for module in (getattr(pipeline, "transformer", None) or pipeline.unet).modules():
+        if hasattr(module, "processor"):
+            module.register_forward_hook(lambda *_: order.append(patch.declined.total()))
+    sample(pipeline, steps=1)
+    assert order == [0] * (CALLS[name] - in_last_block) + list(range(1, in_last_block + 1))
+
+
+def test_the_guard_replaces_a_bad_result_and_forgets_it_with_the_run(flux_pipeline, monkeypatch):
+    stock = sample(flux_pipeline)
+    patch = int8.enable(flux_pipeline, engine="reference")
+    good = sample(flux_pipeline)
+    with monkeypatch.context() as temporary:
+        temporary.setattr(engine, "reference_attention", lambda q, *_, **__: torch.full_like(q, torch.nan))
+        assert torch.equal(sample(flux_pipeline), stock)
+    assert patch.declined == {"over max_error": 8} and "moved to PyTorch's attention: blocks 0-1" in patch.summary()
+    assert torch.equal(sample(flux_pipeline), good)
+    assert re.fullmatch(r".* 8 of 8 calls ran in INT8 .*\nMeasured error .*gain .*", patch.summary())
+
+
+@pytest.mark.parametrize("bare", [False, True])
+def test_without_a_step_index_the_guard_still_only_spot_checks(monkeypatch, bare):
+    pipeline, probes = tiny_pipelines.sdxl(), []
+    pipeline.scheduler = diffusers.DDIMScheduler(steps_offset=1, clip_sample=False)
+    monkeypatch.setattr(rules, "Probe", lambda *call, make=rules.Probe: probes.append(call) or make(*call))
+    patch = int8.enable(pipeline.unet if bare else pipeline, engine="reference")
+    sample(pipeline, steps=11)
+    assert patch.int8_calls == 88 and len(probes) == 2 * 8
+
+
+def test_sparse_steps_follow_an_accurate_warm_up_with_draws_of_their_own(flux_pipeline, calls):
+    runs = []
+    for seed in (0, 0, 1):
+        int8.enable(flux_pipeline, engine="reference", min_tokens=1, sparsity="aggressive", seed=seed)
+        sample(flux_pipeline, steps=6)
+        runs.append([call.get("seed") for call in calls[4:]])
+        assert [(call["precision"], "tolerance" in call) for call in calls[:4]] == [("accurate", False)] * 4
+        assert [call["tolerance"] for call in calls[4:]] == [kernel.TOLERANCES["aggressive"]] * 8
+        calls.clear()
+    assert runs[0] == runs[1] and len({*runs[0], *runs[2]}) == 16
+
+
+def test_calls_on_another_default_backend_are_counted_with_one_warning(flux_pipeline, monkeypatch, caplog):
+    backends = diffusers.models.attention_dispatch._AttentionBackendRegistry._backends
+    monkeypatch.setitem(backends, "flex", lambda query, **_: query)
+    patch = int8.enable(flux_pipeline, engine="reference")
+    with attention_backend("flex"):
+        sample(flux_pipeline)
+    assert patch.declined == {"FluxAttnProcessor ran on another attention backend": 8}
+    assert caplog.text.count("using stock attention") == 1
+
+
+def test_autocast_and_a_copy_of_the_model(flux_pipeline, calls):
+    patch = int8.enable(flux_pipeline, engine="reference")
+    flux_pipeline.transformer = copy.deepcopy(flux_pipeline.transformer)
+    with torch.autocast("cpu", torch.bfloat16):
+        sample(flux_pipeline)
+    assert (patch.int8_calls, patch.declined) == (8, {})
+
+
+def test_short_calls_are_declined_and_equal_stock(pipeline, name):
     stock = sample(pipeline)
     patch = int8.enable(pipeline, engine="reference", min_tokens=1000)
     assert torch.equal(sample(pipeline), stock)
-    assert patch.declined == {"below min_tokens": 8}
+    assert patch.declined == {"below min_tokens": 4 * CALLS[name]}
 
 
 def test_on_the_cpu_it_falls_back_with_one_warning(flux_pipeline, caplog):
@@ -111,16 +218,56 @@ def test_an_interrupt_leaves_other_attention_alone(flux_pipeline, monkeypatch):
 
     patch = int8.enable(flux_pipeline, engine="reference")
     with monkeypatch.context() as temporary, pytest.raises(KeyboardInterrupt):
-        temporary.setattr(int8, "reference_attention", interrupt)
+        temporary.setattr(engine, "reference_attention", interrupt)
         sample(flux_pipeline)
     torch.nn.functional.scaled_dot_product_attention(*torch.randn(3, 1, 1, 8, 32))
     assert patch.int8_calls == 0
 
 
-def test_a_compiled_transformer_follows_the_schedule(flux_pipeline):
-    patch = int8.enable(flux_pipeline, engine="reference", timestep_scales=[1.0, 0.3])
+@pytest.mark.parametrize("backend", ["native", "int8"])
+def test_one_whole_graph_follows_the_schedule_and_the_exact_blocks(flux_pipeline, backend):
+    int8.register_backend()
+    flux_pipeline.transformer.set_attention_backend(backend)
+    patch = int8.enable(flux_pipeline, engine="reference", timestep_scales=[1.0, 0.7], exact_blocks="0")
     eager = sample(flux_pipeline)
-    flux_pipeline.transformer.compile(backend="eager")
+    flux_pipeline.transformer.compile(backend="aot_eager", fullgraph=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        torch.testing.assert_close(sample(flux_pipeline), eager)
+    assert (patch.int8_calls, patch.declined) == (8, {"listed in exact_blocks": 8})
+
+
+def test_repeated_blocks_share_one_graph_and_keep_their_numbers():
+    pipeline = tiny_pipelines.qwen_image()
+    patch = int8.enable(pipeline, engine="reference", exact_blocks="1")
+    pipeline.transformer.compile_repeated_blocks(backend=(counter := CompileCounter()), fullgraph=True)
+    sample(pipeline)
+    assert (counter.frame_count, patch.int8_calls, patch.declined.total()) == (1, 4, 4)
+
+
+@pytest.mark.parametrize("name", DISPATCHING)
+def test_set_attention_backend_selects_ours(pipeline, name):
+    stock = sample(pipeline)
+    patch = int8.register_backend(engine="reference")
+    assert torch.equal(sample(pipeline), stock) and patch.int8_calls == 0
+    denoisers = [part for label, part in pipeline.components.items() if label.startswith("transformer")]
+    for denoiser in denoisers:
+        denoiser.set_attention_backend("int8")
+    ours = sample(pipeline)
+    # HunyuanVideo's text refiner has an older processor, which only `enable` reaches.
+    assert 0 < distance(ours, stock) < 0.02 and patch.int8_calls == 8
+    for denoiser in denoisers:
+        denoiser.reset_attention_backend()
+    assert torch.equal(sample(pipeline), stock)
+
+
+def test_the_backend_alone_compiles_whole_and_leaves_training_to_torch(flux_pipeline):
+    patch = int8.register_backend(engine="reference")
+    flux_pipeline.transformer.set_attention_backend("int8")
+    module = flux_pipeline.transformer.single_transformer_blocks[0].attn
+    module(torch.randn(1, 16, 128)).sum().backward()
+    assert module.to_q.weight.grad.any()
+    eager = sample(flux_pipeline)
+    flux_pipeline.transformer.compile(backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(sample(flux_pipeline), eager)
     assert patch.int8_calls == 16
 
@@ -131,6 +278,13 @@ def test_a_compiled_transformer_follows_the_schedule(flux_pipeline):
         ({"precision": "best"}, "precision is 'best'"),
         ({"engine": "cuda"}, "engine is 'cuda'"),
         ({"timestep_scales": [1, float("nan")]}, r"timestep_scales\[1\] is nan"),
+        ({"start_percent": 50}, "start_percent is 50"),
+        ({"start_percent": 0.6, "end_percent": 0.4}, "not be after end_percent"),
+        ({"max_error": float("nan")}, "max_error is nan"),
+        ({"exact_blocks": "7"}, "7"),
+        ({"exact_blocks": "first"}, "first"),
+        ({"sparsity": "on"}, "sparsity is 'on'"),
+        ({"sparsity": True}, "sparsity is True"),
         ({"timestep_scales": [0]}, r"timestep_scales\[0\] is 0"),
     ],
 )
@@ -143,8 +297,9 @@ def test_bad_settings_are_refused_and_leave_the_last_patch(flux_pipeline, option
 
 
 def test_wrong_objects_are_refused(flux_pipeline):
-    with pytest.raises(ValueError, match="need a pipeline"):
-        int8.enable(flux_pipeline.transformer, timestep_scales=[1.0])
+    for needs_steps in ({"timestep_scales": [1.0]}, {"end_percent": 0.5}, {"sparsity": "balanced"}):
+        with pytest.raises(ValueError, match="need a pipeline"):
+            int8.enable(flux_pipeline.transformer, **needs_steps)
     with pytest.raises(ValueError, match="Linear has no diffusers attention"):
         int8.enable(torch.nn.Linear(1, 1))
     with pytest.raises(ValueError, match="str is neither"):
@@ -166,9 +321,21 @@ def test_the_example_compares_a_saved_pipeline(flux_pipeline, tmp_path, monkeypa
 
 
 @pytest.mark.gpu
-def test_the_kernel_runs_a_pipeline(pipeline):
+def test_the_kernel_runs_a_pipeline(pipeline, name):
     pipeline.to("cuda", torch.bfloat16)
     stock = sample(pipeline)
     patch = int8.enable(pipeline, min_tokens=1, timestep_scales=[1.0, 1.1])
     assert distance(sample(pipeline), stock) < 0.03
-    assert (patch.int8_calls, patch.declined) == (8, {})
+    assert (patch.int8_calls, patch.declined) == (4 * CALLS[name], {})
+
+
+@pytest.mark.gpu
+def test_the_backend_runs_the_kernel_in_one_graph(flux_pipeline):
+    flux_pipeline.to("cuda", torch.bfloat16)
+    int8.register_backend()
+    flux_pipeline.transformer.set_attention_backend("int8")
+    patch = int8.enable(flux_pipeline, min_tokens=1, exact_blocks="0")
+    eager = sample(flux_pipeline)
+    flux_pipeline.transformer.compile(backend="aot_eager", fullgraph=True)
+    assert distance(sample(flux_pipeline), eager) < 0.02
+    assert (patch.int8_calls, patch.declined.total()) == (8, 8)

@@ -33,7 +33,9 @@ def test_a_layer_imports_only_itself_and_those_below(folder, below):
 
 
 def test_the_kernel_needs_only_torch():
-    assert outside("kernel", lambda name: name.split(".")[0] in {"", "torch", *sys.stdlib_module_names}) == []
+    others = outside("kernel", lambda name: name.split(".")[0] in {"", "torch", *sys.stdlib_module_names})
+    # Imported only when a program asks to register with diffusers.
+    assert [line for line in others if "backend.py: diffusers." not in line] == []
 
 
 @pytest.mark.parametrize("folder", ["bench", "kernel", "nodes"])
