@@ -4,6 +4,7 @@ import functools
 import re
 
 import pytest
+import torch
 from checkout import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -30,6 +31,31 @@ def test_the_diffusers_sample(monkeypatch):
     monkeypatch.setattr(type(pipeline), "__call__", small)
     names = run_sample("diffusers", pipeline=pipeline)
     assert names["image"].size == (16, 16) and names["patch"].declined.total() == 4
+
+
+def test_the_backend_sample():
+    pytest.importorskip("diffusers")
+    from tiny_pipelines import flux, sample
+
+    names = run_sample("As a diffusers backend", pipeline=flux())
+    sample(names["pipeline"], steps=1)
+    assert names["patch"].declined.total() == 2
+
+
+def test_the_pack_authors_sample_and_backend(comfy):
+    from comfy.ldm.modules.attention import get_attention_function
+
+    qkv = torch.randn(3, 1, 2, 16, 32)
+    got = run_sample("From another node pack")["attend"](*qkv)
+    assert torch.equal(got, torch.nn.functional.scaled_dot_product_attention(*qkv))
+    name = re.search(r'get_attention_function\("(.+?)"', (ROOT / "docs" / "python.md").read_text("utf-8"))[1]
+    assert callable(get_attention_function(name))
+
+
+@pytest.mark.gpu
+def test_the_sageattention_sample():
+    names = run_sample("In place of SageAttention")
+    assert (names["out"].shape, names["lse"].shape) == ((1, 4608, 24, 128), (1, 24, 4608))
 
 
 @pytest.mark.gpu
