@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cache, partial
 
-from .shared import MOST_SPARSE_TILES, POOL_THREADS, POOLED_KEYS, QUERY_TILE, SKETCH_DIM, SUMMARY_TILES
+from .shared import MOST_SPARSE_TILES, POOL_THREADS, POOLS, QUERY_TILE, SKETCH_DIM, SUMMARY_TILES
 
 PRECISIONS = ("fast", "accurate")
 MAX_HEAD_DIM = 256
@@ -84,7 +84,7 @@ class Format:
 
     @property
     def summary_bytes(self) -> int:
-        return round_up(SUMMARY_TILES * (self.block_n // POOLED_KEYS * (self.qk_dim + 4) + 2 * SKETCH_DIM + 16), 128)
+        return round_up(SUMMARY_TILES * (POOLS * (self.qk_dim + 4) + 2 * SKETCH_DIM + 16), 128)
 
     @property
     def _seed_bytes(self) -> int:

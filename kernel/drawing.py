@@ -1,7 +1,8 @@
 """From the key tiles' needs to their chances, and to a draw. csrc/draw.cuh does the same.
 
-Drawing with chance p and weighting by 1 / p adds a relative variance of need * (1 / p - 1). For a given sum of that,
-the fewest tiles are drawn where p is a gain times the root of the need, up to 1.
+Drawing with chance p and weighting by 1 / p adds a relative variance of need * (1 / p - 1). The fewest tiles buy the
+least variance, over all heads and blocks together, where p is one gain times the root of the need, up to 1. A tile then
+adds p * (1 - p) / gain^2, so with a gain of sqrt(tiles) / (2 * tolerance) the sum cannot pass the tolerance's square.
 """
 
 from __future__ import annotations
@@ -15,10 +16,14 @@ from .shared import (
     BISECTIONS,
     CHANCE_FLOOR,
     DENSE_FROM,
+    EVEN_SPENDING,
     LEAST_LOG_GAIN,
     LEVELS_PER_OCTAVE,
     MOST_LEVELS,
     MOST_LOG_GAIN,
+    SEEDS_PER_RUN,
+    STEP_PER_BLOCK,
+    STEP_PER_SEED,
     TINY,
     WORST_ROW_SLACK,
 )
@@ -45,43 +50,40 @@ def chances(needs: Tensor, tolerance: float, density: float | None) -> Tensor:
     alive, roots = needs >= 0, needs.clamp(min=0).sqrt()
     living, known = alive.sum(1, keepdim=True), needs.amax(1, keepdim=True) >= TINY
     roots = roots + torch.where(known, CHANCE_FLOOR * roots.sum(1, keepdim=True) / living, 1)
-    roots = roots / roots.amax(1, keepdim=True)
 
-    def at(log_gain: Tensor) -> Tensor:
+    def at(gain: Tensor) -> Tensor:
         # The neediest tile is always drawn, so that no row is left without weight.
-        return (log_gain.exp2() * roots).clamp(max=1).where(alive, 0).scatter(1, needs.argmax(1, keepdim=True), 1)
+        return (gain * roots).clamp(max=1).where(alive, 0).scatter(1, needs.argmax(1, keepdim=True), 1)
 
-    def is_enough(chance: Tensor) -> Tensor:
-        if density is not None:
-            return chance.sum(1, keepdim=True) >= density * living
-        return (needs * (1 / chance - 1)).where(alive, 0).sum(1, keepdim=True) <= WORST_ROW_SLACK * tolerance**2
-
-    low, high = (needs.new_full((len(needs), 1), end) for end in (LEAST_LOG_GAIN, MOST_LOG_GAIN))
+    if density is None:
+        gain = living.sqrt() / (EVEN_SPENDING * tolerance)
+        variance = (needs * (1 / at(gain).clamp(min=TINY) - 1)).where(alive, 0).sum(1, keepdim=True)
+        gain = gain * (variance / (WORST_ROW_SLACK * tolerance**2)).nan_to_num(1).clamp(min=1)
+        return at(gain.where(known & (at(gain).sum(1, keepdim=True) <= DENSE_FROM * living), torch.inf))
+    unit = 1 / roots.amax(1, keepdim=True)
+    low, high = (torch.full_like(unit, end) for end in (LEAST_LOG_GAIN, MOST_LOG_GAIN))
     for _ in range(BISECTIONS):
         middle = (low + high) / 2
-        enough = is_enough(at(middle))
+        enough = at(unit * middle.exp2()).sum(1, keepdim=True) >= density * living
         low, high = low.where(enough, middle), middle.where(enough, high)
-    if density is None:
-        high = high.where(known & (at(high).sum(1, keepdim=True) <= DENSE_FROM * living), torch.inf)
-    return at(high)
+    return at(unit * high.exp2())
 
 
 def random_numbers(seed: int, head: int, blocks: int, tiles: int, device: torch.device) -> Tensor:
-    """Uniform in [0, 1), and spread evenly over each aligned run of 2^n tiles.
+    """Uniform in [0, 1), and spread evenly over runs of tiles, of blocks of queries and of seeds, so that errors cancel.
 
     A tile's number does not depend on any chance, so like inputs, such as CFG's two prompts, get like draws.
     """
-    key = torch.full((blocks, 1), seed & _WORD, device=device)
-    for part in (seed >> 32, head, torch.arange(blocks, device=device)[:, None]):
-        key = _mix(key) + part
-    key = _mix(key)
+    run, place = divmod(seed, SEEDS_PER_RUN)
+    key = _mix(_mix(_mix(torch.full((), run & _WORD, device=device)) + (run >> 32)) + head)
     tile = torch.arange(tiles, device=device)
     x = (sum((tile >> bit & 1) << 31 - bit for bit in range(16)) + key) & _WORD
     for step in range(1, 5):
         # An even factor lets a bit depend only on those below it. In two parts, the product fits 63 bits.
         factor = _mix(key + step) & ~1
         x = x ^ (x * (factor & 0xFFFF) + ((x * (factor >> 16) & 0xFFFF) << 16)) & _WORD
-    return (x >> 8) / 2**24
+    shift = torch.arange(blocks, device=device)[:, None] * STEP_PER_BLOCK + place * STEP_PER_SEED
+    return (((x + shift) & _WORD) >> 8) / 2**24
 
 
 def _mix(x: Tensor) -> Tensor:

@@ -113,7 +113,7 @@ def _attend_heads(
             if sparsity is not None:
                 block = torch.arange(rows.start, rows.stop, device=q.device) // tiles.block_m
                 logits += log_weights[block].repeat_interleave(tiles.block_n, 1)
-            result, log_total = _attend(logits, data, tiles)
+            result, log_total = _attend(logits, rows.start, data, tiles)
             out[batch, head, rows] = result.clamp(-largest, largest)
             # Removing K's mean took the same from every logit of a row.
             removed = q[batch, head, rows].float() @ data.k_mean * (scale / QK_HEADROOM)
@@ -147,7 +147,7 @@ def _logits(data: Quantized, member: int, rows: slice, unit: float, added: Tenso
     return scores * step + F.pad(added, (0, len(data.k) - added.shape[1]))
 
 
-def _attend(logits: Tensor, data: Quantized, tiles: Format) -> tuple[Tensor, Tensor]:
+def _attend(logits: Tensor, first_row: int, data: Quantized, tiles: Format) -> tuple[Tensor, Tensor]:
     """Softmax times V, and log2 of each row's sum. V's scales go into the weights before these are rounded."""
     row_max = logits.amax(1, keepdim=True).clamp(min=-FLOAT32_MAX)
     logits = logits - row_max
@@ -159,7 +159,7 @@ def _attend(logits: Tensor, data: Quantized, tiles: Format) -> tuple[Tensor, Ten
         by_tile = (logits + ratio.log2()).unflatten(1, (-1, tiles.block_n))
         tile_max = by_tile.amax(2, keepdim=True).clamp(min=-FLOAT32_MAX)
         by_tile = by_tile - tile_max
-        rounded = to_bytes(by_tile, tiles) / FULL_BYTE if tiles.fast else by_tile.exp2().half().float()
+        rounded = to_bytes(by_tile, first_row, tiles) / FULL_BYTE if tiles.fast else by_tile.exp2().half().float()
         scaled = (rounded * tile_max.exp2()).flatten(1)
         if tiles.fast:
             weights = weights.where(data.uneven, scaled / ratio)

@@ -5,6 +5,7 @@ Every number of this module with a public name is there too: SCORE_LIMIT as kSco
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Iterable
 
@@ -33,11 +34,19 @@ HALF_SUM_RANGE = 512.0
 
 # The largest weight of a row in a tile. It leaves room for the error of the crude exponential.
 FULL_BYTE = 252.0
-# By this many octaves the crude exponential's product of two lines lies above 2^x, on average.
-CRUDE_EXCESS = 0.6147
+# The crude exponential's error follows the weight's size. Its product of two lines is multiplied by this, an fp16
+# number that leaves no error at the largest weight, and then lies so many octaves above 2^x on average.
+CRUDE_GAIN = 71 / 64
+CRUDE_EXCESS = 0.6147 + math.log2(CRUDE_GAIN)
+# Nudges of this range leave no bias where weights are spread evenly over the octaves.
+LARGEST_NUDGE = 0.499
+NUDGE_SPAN = 0.225
+# Steps of a float's bits. Its sign turns from row to row, and its size spreads evenly over rows, quarters and tiles.
+DITHER_PER_LANE = 2**29 + 9 * 2**18
+DITHER_PER_TILE = round(0.618034 * 2**23)
 
 # Sparse attention: see docs/sparse.md.
-POOLED_KEYS = 32  # that one mean key stands for
+POOLS = 2  # mean keys of a tile
 SKETCH_DIM = 32
 SUMMARY_TILES = 8
 SUMMARIES_PER_LOAD = 2
@@ -45,9 +54,14 @@ MOST_SPARSE_TILES = 8192
 KEY_RMS = 30.0  # of a rotated key's bytes
 TRUSTED_SPREAD = 4.0  # of a row's logits, in octaves: mean keys cannot foresee a sharper row
 TILE_NOISE = 1 / 8  # the share of V's variance within a tile that its weighted mean is taken to keep
+EVEN_SPENDING = 5.0  # by which a head whose tiles all had a chance of one half would spend twice its tolerance
 WORST_ROW_SLACK = 2.0  # the neediest row differs from tile to tile, so their sum overstates any one row's variance
 CHANCE_FLOOR = 0.05  # of the mean need: the estimate may have missed a tile
 DENSE_FROM = 0.9
+# Random numbers take these steps, in 2^-32, from one block of queries to the next and within a run of seeds.
+STEP_PER_BLOCK = round(0.381966 * 2**32)
+STEP_PER_SEED = 7 * 2**28
+SEEDS_PER_RUN = 16
 LEVELS_PER_OCTAVE = 16.0
 MOST_LEVELS = 192.0
 BISECTIONS = 15

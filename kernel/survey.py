@@ -12,7 +12,7 @@ from torch import Tensor
 from .checks import FLOAT32_MAX
 from .config import Tiles
 from .quantization import Quantized, channel_signs
-from .shared import KEY_RMS, POOLED_KEYS, SKETCH_DIM, TILE_NOISE, TINY, TRUSTED_SPREAD
+from .shared import KEY_RMS, POOLS, SKETCH_DIM, TILE_NOISE, TINY, TRUSTED_SPREAD
 
 _CHUNK_SCORES = 1 << 22
 
@@ -33,7 +33,7 @@ class Summary:
 
 def summarize(data: Quantized, unit: float, entries: Tensor, tiles: Tiles) -> Summary:
     """`entries` is what the mask adds to each key's logit."""
-    pools = (-1, tiles.block_n // POOLED_KEYS, POOLED_KEYS)
+    pools = (-1, POOLS, tiles.block_n // POOLS)
     entries = F.pad(entries - entries.amax(), (0, len(data.k) - len(entries)))
     logits = (data.k_seed * data.k_scale * (data.mean_step * unit) + entries * math.log2(math.e)).clamp(-1e30, 1e30)
     in_pool, pool_mass = _softmax2(logits.masked_fill(data.k_seed == -torch.inf, -torch.inf).view(pools))

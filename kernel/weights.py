@@ -8,30 +8,29 @@ import torch
 from torch import Tensor
 
 from .config import Format
-from .shared import CRUDE_EXCESS, FULL_BYTE
+from .shared import CRUDE_EXCESS, CRUDE_GAIN, DITHER_PER_LANE, DITHER_PER_TILE, FULL_BYTE, LARGEST_NUDGE, NUDGE_SPAN
 
 
-def to_bytes(below_top: Tensor, tiles: Format) -> Tensor:
-    """From [..., block_n] base-2 logits, of which the largest is 0."""
+def to_bytes(below_top: Tensor, first_row: int, tiles: Format) -> Tensor:
+    """From [rows, tiles, block_n] base-2 logits, of which each tile's largest is 0.
+
+    Rounded to nearest, the many small weights would be lost, which sharpens every row alike. So half of them are first
+    nudged by up to a half, up and down in turn. Nudges differ by row and tile: any pattern over the keys that all rows
+    share would itself show in the picture.
+    """
     levels = below_top + math.log2(FULL_BYTE)
+    row, tile, key = (torch.arange(size, device=levels.device) for size in levels.shape)
+    row = (row[:, None, None] + first_row) % 16
+    lane = row % 8 * 4 + torch.arange(4, device=levels.device)
+    bits = lane * DITHER_PER_LANE + tile[:, None] * DITHER_PER_TILE
+    nudge = (LARGEST_NUDGE - NUDGE_SPAN * (1 - bits % 2**23 / 2**23)) * (1 - 2 * (bits >> 31 & 1))
+    nudge = nudge.repeat_interleave(tiles.block_n // 4, 2) * (1 - 2 * (key % 2))
     weights = levels.exp2()
     if tiles.crude:
-        crude = (..., slice(4, None))
-        weights.unflatten(-1, (-1, 8))[crude] = _crude_exp2(levels.unflatten(-1, (-1, 8))[crude])
-    return (weights + (1 - _thresholds(tiles.block_n, weights.device))).floor()
-
-
-def _thresholds(keys: int, device: torch.device) -> Tensor:
-    """The fraction from which each key's weight rounds up.
-
-    At one half throughout, the many small weights would be lost, which sharpens every row alike. So a quarter of the
-    keys round up early, in even steps, and enough others never do to make up for it.
-    """
-    quarter = keys // 4
-    key = torch.arange(keys, device=device) % quarter
-    place, rank = key % 8, key // 8 * 2 + key % 2
-    early = torch.where(rank > 0, rank + 0.5, 0.25) / quarter
-    return torch.where(place < 2, early, torch.where((place < 4) & (rank < 3 * quarter // 16), 1.0, 0.5))
+        nudged = (_crude_exp2(levels) + (nudge / CRUDE_GAIN).half()).half().float() * CRUDE_GAIN
+    else:
+        nudged = weights + nudge
+    return weights.where(key // 4 % 2 == row // 8, nudged).round()
 
 
 def _crude_exp2(x: Tensor) -> Tensor:

@@ -146,7 +146,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
             UNROLL for (int s = 0; s < SLABS; ++s) logits[s].read_plain(scores[s], q_scale(s), scales, visit.log_weight());
             UNROLL for (int s = 0; s < SLABS; ++s) slabs[s].follow(logits[s]);
         }
-        UNROLL for (int s = 0; s < SLABS; ++s) slabs[s].weigh(weights[s], logits[s], scales, smem.inverse_top);
+        const Dither dither(visit.tile());
+        UNROLL for (int s = 0; s < SLABS; ++s) slabs[s].weigh(weights[s], logits[s], scales, smem.inverse_top, dither);
         value_copy.finish();
         __syncthreads();
         start_next();

@@ -6,6 +6,8 @@
 constexpr int kConsumers = BLOCK_M / kQueryTile;
 constexpr int kConsumerRegisters = kConsumers == 4 ? 112 : kConsumers == 3 ? 160 : 232;
 constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32;
+// These loops have no register to spare, and read their job from shared memory when they need it.
+constexpr bool kCrowded = kConsumers == 4 || OVERLAP;
 static_assert(BLOCK_N == 128 && V_DIM <= 128 && THREADS == 128 * (kConsumers + 1));
 // A run of dead tiles could fill the ring while the last live one is held.
 static_assert(!OVERLAP || MASK_TYPE == kAbsent);
@@ -200,7 +202,7 @@ struct Consumer {
             logits.read_plain(scores, row_scales, scales, visit.log_weight());
             slab.follow(logits);
         }
-        slab.weigh(weights, logits, scales, inverse_top);
+        slab.weigh(weights, logits, scales, kCrowded ? job.inverse_top : inverse_top, Dither(visit.tile()));
     }
 
     __device__ void add_values() {
@@ -211,7 +213,7 @@ struct Consumer {
 
     __device__ void attend(int tiles) {
 #pragma unroll 1
-        for (int i = 0; i < (kConsumers == 4 ? job.own_tiles[number] : tiles); ++i, keys.advance()) {
+        for (int i = 0; i < (kCrowded ? job.own_tiles[number] : tiles); ++i, keys.advance()) {
             await_tile();
             if (is_dead(tile())) {
                 skip_tile();
@@ -225,7 +227,7 @@ struct Consumer {
     }
 
     // Small heads have the registers to start the next tile's scores right behind this one's values.
-    __device__ void attend_overlapped(int tiles) {
+    __device__ void attend_overlapped() {
         await_tile();
         await_turn(number);
         start_scores(scores, queries, tile());
@@ -233,7 +235,7 @@ struct Consumer {
 #pragma unroll 1
         for (int i = 0;; ++i) {
             weigh(i);
-            if (i + 1 == tiles) break;
+            if (i + 1 == job.own_tiles[number]) break;
             const KeyTile& last = tile();
             Barrier& release_last = release();
             keys.advance();
@@ -263,7 +265,7 @@ __device__ inline void consume(const Buffers& buffers, const Problem& problem, S
         if (uniform(job.tiles) == 0) break;
         Consumer consumer{buffers, problem, smem, number, keys, job, smem.queries[queries.stage()][number]};
         if (const int own = uniform(job.own_tiles[number])) {
-            if constexpr (OVERLAP) consumer.attend_overlapped(own);
+            if constexpr (OVERLAP) consumer.attend_overlapped();
             else consumer.attend(own);
         }
         // The tiles that only the other consumers need.

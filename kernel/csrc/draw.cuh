@@ -1,7 +1,4 @@
-// From the tiles' needs to their chances, and to the list of those that are drawn.
-//
-// Drawing with chance p and weighting by 1 / p adds a relative variance of need * (1 / p - 1). For a given sum of that,
-// the fewest tiles are drawn where p is a gain times the root of the need, up to 1.
+// From the tiles' needs to their chances, and to the list of those that are drawn. drawing.py has the reasoning.
 #pragma once
 
 #include "key_tiles.cuh"
@@ -12,25 +9,32 @@ __device__ inline u32 mix(u32 x) {
     return x ^ x >> 16;
 }
 
-// Uniform in [0, 1), and spread evenly over each aligned run of 2^n tiles: a bit here depends only on the bits below
-// it. A tile's number does not depend on any chance, so like inputs, such as CFG's two prompts, get like draws.
-__device__ inline float random_number(u32 key, int tile) {
-    u32 x = __brev(tile) + key;
-    UNROLL for (int round = 1; round <= 4; ++round) x ^= x * (mix(key + round) & ~1u);
-    return float(x >> 8) * 0x1p-24f;
-}
+// Uniform in [0, 1), and spread evenly over runs of tiles, of blocks of queries and of seeds.
+struct RandomNumbers {
+    u32 key, shift;
 
-// The whole block works them out, and every thread gets the same answer.
+    __device__ RandomNumbers(u64 seed, u32 head, u32 block)
+        : key(mix(mix(mix(u32(seed / kSeedsPerRun)) + u32(seed / kSeedsPerRun >> 32)) + head)),
+          shift(block * kStepPerBlock + u32(seed % kSeedsPerRun) * kStepPerSeed) {}
+
+    // Each round lets a bit depend only on the bits below it.
+    __device__ float operator[](int tile) const {
+        u32 x = __brev(tile) + key;
+        UNROLL for (int round = 1; round <= 4; ++round) x ^= x * (mix(key + round) & ~1u);
+        return float((x + shift) >> 8) * 0x1p-24f;
+    }
+};
+
+// One warp works them out, and every lane gets the same answer.
 struct Chances {
     const float* needs;
     const int tiles;
-    float floor, per_largest, gain;
+    float floor, gain;
     int best = 0;  // always drawn, so that no row is left without weight
 
     __device__ Chances(const float* needs, int tiles, float tolerance, float density) : needs(needs), tiles(tiles) {
-        const int lane = threadIdx.x % 32;
         float largest = -2.0f, roots = 0.0f, alive = 0.0f;
-        for (int tile = lane; tile < tiles; tile += 32) {
+        for (int tile = threadIdx.x; tile < tiles; tile += 32) {
             if (needs[tile] > largest) largest = needs[tile], best = tile;
             roots += root(needs[tile]), alive += needs[tile] >= 0.0f;
         }
@@ -39,26 +43,18 @@ struct Chances {
         alive = lanes_sum<32>(alive);
         const bool known = top >= kTiny;
         floor = known ? kChanceFloor * lanes_sum<32>(roots) * reciprocal(alive) : 1.0f;
-        per_largest = reciprocal(root(top) + floor);
-
-        // Each lane tries one gain, so a round does five bisections.
-        static_assert(kBisections % 5 == 0);
-        float low = kLeastLogGain, step = kMostLogGain - kLeastLogGain, drawn;
-#pragma unroll 1
-        for (int round = 0; round < kBisections / 5; ++round) {
-            step /= 32;
-            gain = fast_exp2(fmaf(lane + 1, step, low));
-            const float2 sums = drawn_and_variance();
-            const bool enough = density > 0.0f ? sums.x >= density * alive : sums.y <= kWorstRowSlack * tolerance * tolerance;
-            const int first = __ffs(__ballot_sync(kWholeWarp, enough || lane == 31)) - 1;
-            low = fmaf(first, step, low), drawn = __shfl_sync(kWholeWarp, sums.x, first);
+        if (density > 0.0f) {
+            find_gain(density * alive, reciprocal(root(top) + floor));
+        } else {
+            gain = root(alive) * reciprocal(kEvenSpending * tolerance);
+            gain *= fmaxf(variance() * reciprocal(kWorstRowSlack * tolerance * tolerance), 1.0f);
+            if (!known || drawn() > kDenseFrom * alive) gain = infinity();
         }
-        gain = density == 0.0f && (!known || drawn > kDenseFrom * alive) ? infinity() : fast_exp2(low + step);
     }
 
     __device__ float operator[](int tile) const {
-        const float need = needs[tile], chance = fminf(gain * ((root(need) + floor) * per_largest), 1.0f);
-        return tile == best ? 1.0f : need < 0.0f ? 0.0f : chance;
+        const float need = needs[tile];
+        return tile == best ? 1.0f : need < 0.0f ? 0.0f : fminf(gain * (root(need) + floor), 1.0f);
     }
 
 private:
@@ -67,29 +63,40 @@ private:
         return x;
     }
 
-    __device__ float2 drawn_and_variance() const {
-        __shared__ float2 smem[THREADS / 32][32];
-        float2 sums = {0.0f, 0.0f};
-#pragma unroll 4
-        for (int tile = threadIdx.x / 32; tile < tiles; tile += THREADS / 32) {
-            const float chance = (*this)[tile], excess = reciprocal(fmaxf(chance, kTiny)) - 1.0f;
-            sums = {sums.x + chance, fmaf(fmaxf(needs[tile], 0.0f), excess, sums.y)};
+    template <typename Term>
+    __device__ float sum(Term term) const {
+        float own = 0.0f;
+        for (int tile = threadIdx.x; tile < tiles; tile += 32) own += term(fmaxf(needs[tile], 0.0f), (*this)[tile]);
+        return lanes_sum<32>(own);
+    }
+
+    __device__ float drawn() const {
+        return sum([](float, float chance) { return chance; });
+    }
+
+    __device__ float variance() const {
+        return sum([](float need, float chance) { return need * (reciprocal(fmaxf(chance, kTiny)) - 1.0f); });
+    }
+
+    __device__ void find_gain(float wanted, float unit) {
+        float low = kLeastLogGain, high = kMostLogGain;
+#pragma unroll 1
+        for (int i = 0; i < kBisections; ++i) {
+            const float middle = (low + high) / 2;
+            gain = unit * fast_exp2(middle);
+            if (drawn() >= wanted) high = middle;
+            else low = middle;
         }
-        __syncthreads();
-        smem[threadIdx.x / 32][threadIdx.x % 32] = sums;
-        __syncthreads();
-        sums = {0.0f, 0.0f};
-        for (const auto& of_warp : smem) sums = {sums.x + of_warp[threadIdx.x % 32].x, sums.y + of_warp[threadIdx.x % 32].y};
-        return sums;
+        gain = unit * fast_exp2(high);
     }
 };
 
 __device__ inline void draw(const Buffers& buffers, const Problem& problem, u32 index, const WorkItem& item,
                             const float* needs) {
-    const Chances chances(needs, problem.key_tiles, buffers.tolerance, buffers.fixed_density);
     if (threadIdx.x >= 32) return;
+    const Chances chances(needs, problem.key_tiles, buffers.tolerance, buffers.fixed_density);
     const u32 head = flat_head(problem, item.query_head) % (problem.kv_heads * problem.group);
-    const u32 key = mix(mix(mix(mix(u32(buffers.seed)) + u32(buffers.seed >> 32)) + head) + item.first_query / BLOCK_M);
+    const RandomNumbers random(buffers.seed, head, item.first_query / BLOCK_M);
     Visit* list = draws(buffers, problem, index);
     int count = 0;
     for (int first = 0; first < problem.key_tiles; first += 32) {
@@ -97,7 +104,7 @@ __device__ inline void draw(const Buffers& buffers, const Problem& problem, u32 
         const float chance = tile < problem.key_tiles ? chances[tile] : 0.0f;
         // The chance is rounded before the draw, so the weight is exactly its inverse.
         const float level = clamp(rintf(-kLevelsPerOctave * fast_log2(chance)), 0.0f, kMostLevels);
-        const bool drawn = chance > 0.0f && random_number(key, tile) < fast_exp2(level * (-1 / kLevelsPerOctave));
+        const bool drawn = chance > 0.0f && random[tile] < fast_exp2(level * (-1 / kLevelsPerOctave));
         const u32 ballot = __ballot_sync(kWholeWarp, drawn);
         if (drawn) list[count + __popc(ballot & (1u << threadIdx.x) - 1)] = Visit(tile, level);
         count += __popc(ballot);

@@ -4,7 +4,7 @@
 #include "summary.cuh"
 
 struct Pooling {
-    float log_mass[kPools];
+    float log_mass[BLOCK_N / 32];  // of each warp's keys
     alignas(16) float key_factor[BLOCK_N];  // a key's weight in its pool, times its scale over the tile's
     alignas(16) float value_factor[BLOCK_N], square_factor[BLOCK_N];  // its weight in the tile, times V's scale or its square
     float sketch[kPoolThreads / 32][2][kSketchDim];
@@ -112,28 +112,32 @@ extern "C" __global__ void __launch_bounds__(kPoolThreads, 6)
         in_scratch<int>(buffers, problem.totals_at)[head * problem.group + member] = 0;
     }
 
-    float in_pool = 0.0f;
+    float in_warp = 0.0f;
     if (key < BLOCK_N) {
         const float logit = number < problem.key_tiles ? mean_logit(buffers, problem, head, number) : -infinity();
         const float top = lanes_max<32>(fmaxf(logit, -kFloatMax)), weight = fast_exp2(logit - top);
         const float sum = lanes_sum<32>(weight);
-        in_pool = weight * reciprocal(fmaxf(sum, 1.0f));
+        in_warp = weight * reciprocal(fmaxf(sum, 1.0f));
         if (key % 32 == 0) smem.log_mass[key / 32] = top + fast_log2(sum);
     }
     __syncthreads();
     if (key < BLOCK_N) {
-        float top = -kFloatMax, sum = 0.0f, k_scale = 0.0f;
-        UNROLL for (int pool = 0; pool < kPools; ++pool) top = fmaxf(top, smem.log_mass[pool]);
-        UNROLL for (int pool = 0; pool < kPools; ++pool) sum += fast_exp2(smem.log_mass[pool] - top);
+        float top = -kFloatMax, sum = 0.0f, of_pool = 0.0f, k_scale = 0.0f;
+        for (const float log_mass : smem.log_mass) top = fmaxf(top, log_mass);
+        UNROLL for (int warp = 0; warp < BLOCK_N / 32; ++warp) {
+            const float mass = fast_exp2(smem.log_mass[warp] - top);
+            sum += mass;
+            if (32 * warp / kPooledKeys == key / kPooledKeys) of_pool += mass;
+        }
         UNROLL for (int quarter = 0; quarter < 4; ++quarter) k_scale = fmaxf(k_scale, tile.scales[quarter].k_scale);
-        const float pool_share = fast_exp2(smem.log_mass[key / 32] - top) * reciprocal(fmaxf(sum, 1.0f));
+        const float weight = in_warp * fast_exp2(smem.log_mass[key / 32] - top), per_sum = reciprocal(fmaxf(sum, 1.0f));
         const QuarterScales scales = tile.scales[key / kQuarter];
         const float log_share = scales.log_share - (FAST ? tile.share_steps[key] / kShareStepsPerOctave : 0.0f);
         const float v_scale = scales.v_scale * reciprocal(top_scale(record)) * fast_exp2(log_share);
-        smem.key_factor[key] = in_pool * (scales.k_scale * reciprocal(k_scale));
-        smem.value_factor[key] = in_pool * pool_share * v_scale;
-        smem.square_factor[key] = in_pool * pool_share * v_scale * v_scale;
-        if (key % 32 == 0) out.pool_share[place][key / 32] = pool_share;
+        smem.key_factor[key] = weight * reciprocal(fmaxf(of_pool, kTiny)) * (scales.k_scale * reciprocal(k_scale));
+        smem.value_factor[key] = weight * per_sum * v_scale;
+        smem.square_factor[key] = weight * per_sum * v_scale * v_scale;
+        if (key % kPooledKeys == 0) out.pool_share[place][key / kPooledKeys] = of_pool * per_sum;
         if (key == 0) out.tiles[place].k_scale = k_scale, out.tiles[place].log_mass = top + fast_log2(sum);
     }
     __syncthreads();

@@ -16,15 +16,16 @@ __device__ inline int own_channel(int round) { return (16 * round + threadIdx.x 
 __device__ inline bool is_alive(const Block& smem, int key) { return smem.alive[key / kQuarter] >> key % kQuarter & 1; }
 
 // The largest `values[i]` of 16 neighbouring lanes goes to the ith of them.
-__device__ inline u32 scatter_largest(u32 (&values)[16]) {
-    UNROLL for (int half = 8; half; half /= 2) {
-        const bool upper = threadIdx.x & half;
-        UNROLL for (int i = 0; i < half; ++i) {
-            const u32 kept = upper ? values[i + half] : values[i], sent = upper ? values[i] : values[i + half];
-            values[i] = max(kept, __shfl_xor_sync(kWholeWarp, sent, half));
-        }
+template <int kHalf = 8>
+__device__ inline u32 scatter_largest(const u32 (&values)[2 * kHalf]) {
+    const bool upper = threadIdx.x & kHalf;
+    u32 kept[kHalf];
+    UNROLL for (int i = 0; i < kHalf; ++i) {
+        const u32 low = values[i], high = values[i + kHalf];
+        kept[i] = max(upper ? high : low, __shfl_xor_sync(kWholeWarp, upper ? low : high, kHalf));
     }
-    return values[0];
+    if constexpr (kHalf > 1) return scatter_largest<kHalf / 2>(kept);
+    else return kept[0];
 }
 
 // The scales of a tile, which each warp works out for itself from the keys' ranges.

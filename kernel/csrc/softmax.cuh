@@ -115,11 +115,12 @@ struct Slab {
 
     // Makes the A operand of PV, and adds it to the totals.
     __device__ void weigh(u32 (&weights)[kWeightWords], const Logits& logits, const QuarterScales& scales,
-                          float inverse_top) {
+                          float inverse_top, Dither dither) {
         const float ratio = fmaxf(scales.v_scale * inverse_top, 0x1p-60f);
         UNROLL for (int r = 0; r < 2; ++r) {
             const float level = logits.top[r] + (kByTile ? -logits.tile_top[r] : fast_log2(ratio)) + kLogUnitWeight;
-            const float sum = FAST ? make_bytes(weights, logits, r, level) : make_halves(weights, logits, r, level);
+            const float sum =
+                FAST ? make_bytes(weights, logits, r, level, dither) : make_halves(weights, logits, r, level);
             if constexpr (kByTile) {
                 const float of_tile = fast_exp2(logits.tile_top[r]), weighted = of_tile * sum;
                 factor[r] = of_tile * (ratio * kLift);
@@ -161,19 +162,23 @@ private:
     }
 
     // Each gives the sum of the row's weights. `level` is log2 of the weight of the thread's largest logit.
-    __device__ static float make_bytes(u32 (&weights)[kWeightWords], const Logits& logits, int row, float level) {
+    __device__ static float make_bytes(u32 (&weights)[kWeightWords], const Logits& logits, int row, float level,
+                                       Dither dither) {
         const float shift = offset(logits, row, level);
-        const CrudeExponential crude(logits.peak[row], logits.slope[row], level);
+        const CrudeExponential crude(logits.peak[row], logits.slope[row], level, dither);
         u32 sum = 0;
         UNROLL for (int key = 0; key < kQuarter; key += 4) {
             auto x = [&](int i) { return logits.x[score_index(row, key + i)]; };
             u32& word = weights[key / 2 + row];
-            if (CRUDE && key % 8) {
+            if (CRUDE && Dither::takes(row, key)) {
                 word = crude.bytes(x(0), x(1), x(2), x(3));
             } else {
                 float weight[4];
-                UNROLL for (int i = 0; i < 4; ++i) weight[i] = fast_exp2(fmaf(x(i), logits.slope[row], shift));
-                word = round_to_bytes(weight, key);
+                UNROLL for (int i = 0; i < 4; ++i) {
+                    weight[i] = fast_exp2(fmaf(x(i), logits.slope[row], shift));
+                    if (Dither::takes(row, key)) weight[i] += i % 2 ? -dither.nudge : dither.nudge;
+                }
+                word = round_to_bytes(weight);
             }
             sum = add_bytes(word, sum);
         }

@@ -4,9 +4,9 @@
 
 #include "key_tiles.cuh"
 
-constexpr int kPools = BLOCK_N / kPooledKeys;
+constexpr int kPooledKeys = BLOCK_N / kPools;
 constexpr int kSteps = QK_DIM / 32;
-static_assert(kPooledKeys == 32 && kSketchDim == 32 && kSummaryTiles == 8 && kPools % 2 == 0 && QK_DIM <= kPoolThreads);
+static_assert(kPooledKeys % 32 == 0 && kSketchDim == 32 && kSummaryTiles == 8 && kPools % 2 == 0 && QK_DIM <= kPoolThreads);
 
 struct alignas(16) TileSummary {
     float k_scale;

@@ -3,40 +3,35 @@
 
 #include "numeric.cuh"
 
-// The fraction from which the weight of a quarter's `key`th key rounds up. At one half throughout, the many small
-// weights would be lost, which sharpens every row alike. So a quarter of the keys round up early, in even steps, and
-// enough others never do to make up for it.
-__device__ constexpr float threshold(int key) {
-    const int place = key % 8, rank = key / 8 * 2 + key % 2;
-    if (place < 2) return (rank ? rank + 0.5f : 0.25f) / kQuarter;
-    return place < 4 && rank < 3 * kQuarter / 16 ? 1.0f : 0.5f;
-}
+// Rounded to nearest, the many small weights would be lost, which sharpens every row alike. So half of them are first
+// nudged by up to a half, up and down in turn. Nudges differ by row and tile: any pattern over the keys that all rows
+// share would itself show in the picture.
+struct Dither {
+    float nudge;  // of an even key; an odd one gets the opposite
 
-// Two floats from 0 to 255 as bytes. The `last` two go below the low two of `above`.
-__device__ inline u32 push_bytes(float low, float high, bool down, bool last, u32 above) {
+    __device__ explicit Dither(int tile) {
+        u32 lane;
+        asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));  // each time, which spares the loop a register
+        const float from_1_to_2 = __uint_as_float((lane * kDitherPerLane + u32(tile) * kDitherPerTile) & 0x807fffff | 0x3f800000);
+        nudge = fmaf(from_1_to_2, kNudgeSpan, copysignf(kLargestNudge - 2 * kNudgeSpan, from_1_to_2));
+    }
+
+    // Whether it takes the four keys from `key` on, in the thread's first or second row.
+    __device__ static constexpr bool takes(int row, int key) { return key / 4 % 2 != row; }
+};
+
+// Floats that round to 0 to 255.
+__device__ inline u32 round_to_bytes(const float (&x)[4]) {
 #if __CUDA_ARCH__ >= 860
-    // The assembler fuses both conversions with the packing.
-    auto whole = [&](float x) { return down ? __float2int_rz(x) : __float2int_rn(x); };
-    asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(above) : "r"(whole(high)), "r"(whole(low)));
-    return above;
+    // The assembler fuses the conversions with the packing.
+    u32 word = 0;
+    UNROLL for (int i = 2; i >= 0; i -= 2) {
+        asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(__float2int_rn(x[i + 1])), "r"(__float2int_rn(x[i])));
+    }
+    return word;
 #else
-    auto whole = [&](float x) { return __float_as_uint(down ? __fadd_rd(x, kMagic) : x + kMagic); };
-    const u32 pair = __byte_perm(whole(low), whole(high), 0x40);
-    return last ? __byte_perm(pair, above, 0x5410) : pair;
+    return pack_low_bytes(x[0] + kMagic, x[1] + kMagic, x[2] + kMagic, x[3] + kMagic);
 #endif
-}
-
-// The weights of keys `first` to `first + 3` of a quarter.
-__device__ inline u32 round_to_bytes(const float (&weight)[4], int first) {
-    auto pair = [&](int i, u32 above) {
-        const bool down = threshold(first + i) == 1.0f;
-        auto nudged = [&](int j) {
-            const float nudge = (down ? 1.0f : 0.5f) - threshold(first + j);
-            return nudge == 0.0f ? weight[j] : weight[j] + nudge;
-        };
-        return push_bytes(nudged(i), nudged(i + 1), down, i == 0, above);
-    };
-    return pair(0, pair(2, 0));
 }
 
 // The crude exponential, which leaves the special function unit to the other half of the keys. An integer n, read as
@@ -45,19 +40,25 @@ __device__ inline u32 round_to_bytes(const float (&weight)[4], int first) {
 struct CrudeExponential {
     static constexpr float kOctave = 512 * 0x1p-149f;
     float slope, offset;
+    u32 nudges;
 
-    // For logarithms `level + (x - peak) * slope`.
-    __device__ CrudeExponential(float peak, float steepness, float level)
-        : slope(steepness * kOctave), offset(__fmaf_rd(-peak, slope, fmaf(level, kOctave, (30 - kCrudeExcess) * kOctave))) {}
+    // For logarithms `level + (x - peak) * steepness`.
+    __device__ CrudeExponential(float peak, float steepness, float level, Dither dither)
+        : slope(steepness * kOctave),
+          offset(__fmaf_rd(-peak, slope, fmaf(level, kOctave, (30 - kCrudeExcess) * kOctave))),
+          nudges(pack_halves(dither.nudge * (1 / kCrudeGain), -dither.nudge * (1 / kCrudeGain))) {}
 
     __device__ u32 bytes(float a, float b, float c, float d) const { return __byte_perm(pair(a, b), pair(c, d), 0x6420); }
 
 private:
-    // Adding 1024 leaves each rounded product in the low byte of its half.
+    // Adding 1536 leaves each rounded weight in the low byte of its half.
     __device__ u32 pair(float low, float high) const {
         auto bits = [&](float x) { return __float_as_uint(__saturatef(fmaf(x, slope, offset))); };
+        constexpr u32 kGains = (0x3c00 + u32(1024 * (kCrudeGain - 1))) * 0x10001;
         u32 lines = __byte_perm(bits(low), bits(high), 0x5410);
-        asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(lines) : "r"(lines + 0x02000200u), "r"(0x64006400u));
+        asm("fma.rn.f16x2 %0, %0, %1, %2; fma.rn.f16x2 %0, %0, %3, %4;"
+            : "+r"(lines)
+            : "r"(lines + 0x02000200u), "r"(nudges), "r"(kGains), "r"(0x66006600u));
         return lines;
     }
 };

@@ -1,6 +1,6 @@
 """What the kernel's tests share: the things that compute attention, inputs, and the float64 oracle."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -11,6 +11,8 @@ from int8_attention import kernel
 # One of each distinct code path: sm_86 has sm_89's, and sm_100 and sm_121 have sm_120's.
 GPU_TARGETS = [None, "sm_75", "sm_80", "sm_89", "sm_120"]
 LIMIT = {"fast": 0.03, "accurate": 0.02}
+# Between kernel and reference, whatever the input: each may round an integer or an output the other way.
+AGREEMENT = 0.006
 
 
 @dataclass(frozen=True)
@@ -18,13 +20,26 @@ class Engine:
     device: str
     precision: str
     target: str | None = None
+    tolerance: float | None = None  # makes every call sparse
 
     def __str__(self):
-        return f"{'reference' if self.device == 'cpu' else self.target or 'native'}-{self.precision}"
+        name = "reference" if self.device == "cpu" else self.target or "native"
+        return f"{name}-{self.precision}" + "-sparse" * (self.tolerance is not None)
 
     def __call__(self, *arguments, **options):
+        if self.tolerance is not None:
+            return self.sparse(*arguments, tolerance=self.tolerance, **options)
         function = kernel.reference_attention if self.device == "cpu" else kernel.attention
         return function(*arguments, precision=self.precision, target=self.target, **options)
+
+    def sparse(self, *arguments, **options):
+        function = kernel.reference_sparse_attention if self.device == "cpu" else kernel.sparse_attention
+        return function(*arguments, precision=self.precision, target=self.target, **options)
+
+    @property
+    def reference(self):
+        """It runs wherever its inputs are."""
+        return replace(self, device="cpu")
 
     def inputs(self, batch, heads, queries, keys, dim, *, kv_heads=None, dtype=torch.bfloat16, seed=0):
         """N(0, 1) views of token-major memory."""
@@ -36,6 +51,14 @@ class Engine:
 
     def noise(self, *shape, seed=1):
         return torch.randn(shape, generator=torch.Generator(self.device).manual_seed(seed), device=self.device)
+
+    def video(self, batch, heads, tokens, dim, *, kv_heads=None, seed=0):
+        """Inputs with structure to use: each token attends mostly to its neighbours, whose values are alike."""
+        q, k, v = self.inputs(batch, heads, tokens, tokens, dim, kv_heads=kv_heads, dtype=torch.float32, seed=seed)
+        rates, phases = self.noise(2, dim, seed=seed + 1)
+        waves = (torch.linspace(0, 6, tokens, device=self.device)[:, None] * rates + 6 * phases).sin()
+        place = waves * (8 / dim**0.5) ** 0.5
+        return [t.bfloat16() for t in (q / 2 + place, k / 2 + place, v / 2 + waves.roll(1, 1))]
 
     def check(self, q, k, v, mask=None, limit=None, **options):
         """Hold the result to float64 and, on a GPU, much more tightly to the reference."""
@@ -49,10 +72,7 @@ class Engine:
         # A mean over all rows would hide a bad tail.
         assert worst_head(out[:, :, -8:], exact[:, :, -8:]) < 2 * limit
         if self.device != "cpu":
-            reference = kernel.reference_attention(
-                q, k, v, mask, precision=self.precision, target=self.target, **options
-            )
-            assert worst_head(out, reference) < limit / 5
+            assert worst_head(out, self.reference(q, k, v, mask, **options)) < AGREEMENT
         return out
 
 
@@ -62,7 +82,11 @@ def _parameter(engine):
 
 _ON_GPU = [_parameter(Engine("cuda", p, target)) for target in GPU_TARGETS for p in kernel.PRECISIONS]
 gpu_engines = pytest.mark.parametrize("engine", _ON_GPU)
-all_engines = pytest.mark.parametrize("engine", [_parameter(Engine("cpu", p)) for p in kernel.PRECISIONS] + _ON_GPU)
+_ALL = [_parameter(Engine("cpu", p)) for p in kernel.PRECISIONS] + _ON_GPU
+all_engines = pytest.mark.parametrize("engine", _ALL)
+# With so low a tolerance a sparse call must meet the dense limits.
+_SPARSE = [Engine("cpu", "fast", None, 0.002), *(Engine("cuda", "fast", target, 0.002) for target in (None, "sm_89"))]
+dense_and_sparse_engines = pytest.mark.parametrize("engine", _ALL + [*map(_parameter, _SPARSE)])
 
 
 def oracle(q, k, v, mask=None, *, scale=None, causal=False):

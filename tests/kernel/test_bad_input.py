@@ -50,6 +50,24 @@ def test_the_error_names_argument_value_and_limit(function, change, argument, me
     assert error.value.argument == argument
 
 
+BAD_SPARSE = [
+    *(case for case in BAD if case[1] not in ("causal", "k_range")),
+    ({"tolerance": -0.1}, "tolerance", "-0.1.*0 to 1"),
+    ({"tolerance": "balanced"}, "tolerance", "balanced.*0 to 1"),
+    ({"tolerance": float("nan")}, "tolerance", "nan"),
+    ({"density": 0}, "density", "0.*to 1"),
+    ({"density": 20}, "density", "20.*to 1"),
+    ({"seed": 0.5}, "seed", "0.5.*integer"),
+    ({"seed": -1}, "seed", "-1.*from 0"),
+]
+
+
+@pytest.mark.parametrize("function", [kernel.sparse_attention, kernel.reference_sparse_attention])
+@pytest.mark.parametrize(("change", "argument", "message"), BAD_SPARSE)
+def test_so_does_a_sparse_calls(function, change, argument, message):
+    test_the_error_names_argument_value_and_limit(function, change, argument, message)
+
+
 def test_cpu_tensors():
     with pytest.raises(kernel.KernelUnavailable, match=r"cpu.*NVIDIA"):
         kernel.attention(GOOD, GOOD, GOOD)

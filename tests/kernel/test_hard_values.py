@@ -5,31 +5,31 @@ import torch
 
 from int8_attention import kernel
 
-from .engines import all_engines, oracle, worst_head
+from .engines import all_engines, dense_and_sparse_engines, oracle, worst_head
 
 
-@all_engines
+@dense_and_sparse_engines
 @pytest.mark.parametrize("gain", [1e-30, 3e4, 6e37])
 def test_values_of_any_size(engine, gain):
     q, k, v = engine.inputs(1, 2, 200, 520, 128)
     engine.check(q, k, v * gain)
 
 
-@all_engines
+@dense_and_sparse_engines
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_values_at_the_largest_of_the_type_do_not_overflow(engine, dtype):
     q, k, v = engine.inputs(1, 2, 200, 300, 128, dtype=dtype)
     engine.check(4 * q, 4 * k, v.sign() * torch.finfo(dtype).max, limit=0.15)
 
 
-@all_engines
+@dense_and_sparse_engines
 @pytest.mark.parametrize("gain", [100, 1e4, 1e15])
 def test_huge_logits_pick_the_right_key(engine, gain):
     _, k, v = engine.inputs(1, 2, 1, 520, 128)
     engine.check(k.flip(2) * gain, k * gain, v)
 
 
-@all_engines
+@dense_and_sparse_engines
 @pytest.mark.parametrize("gain", [100, 1e15, 6e37])
 def test_huge_random_logits_stay_among_the_values(engine, gain):
     q, k, v = engine.inputs(1, 2, 200, 520, 128)
@@ -56,7 +56,7 @@ DEGENERATE = {
 }
 
 
-@all_engines
+@dense_and_sparse_engines
 @pytest.mark.parametrize("case", DEGENERATE)
 @pytest.mark.parametrize("dim", [40, 128])
 def test_zero_scales(engine, case, dim):
@@ -65,7 +65,7 @@ def test_zero_scales(engine, case, dim):
     engine.check(q, k, v)
 
 
-@all_engines
+@dense_and_sparse_engines
 @pytest.mark.parametrize("dim", [128, 256])
 def test_scores_at_the_limit_of_the_integers(engine, dim):
     # One channel, rotated, fills every byte to its limit.
@@ -76,21 +76,21 @@ def test_scores_at_the_limit_of_the_integers(engine, dim):
     engine.check(q, k, v)
 
 
-@all_engines
+@dense_and_sparse_engines
 @pytest.mark.parametrize("density", [0.5, 0.1, 0.01])
 def test_sparse_values(engine, density):
     q, k, v = engine.inputs(1, 2, 64, 8192, 128)
     engine.check(q, k, v * (engine.noise(*v.shape).erf().abs() < density))
 
 
-@all_engines
+@dense_and_sparse_engines
 def test_loud_channels_of_v_leave_the_others_their_precision(engine):
     q, k, v = engine.inputs(1, 2, 200, 520, 128)
     v[..., :3] *= 1000
     assert worst_head(engine.check(q, k, v)[..., 3:], oracle(q, k, v)[..., 3:]) < 0.03
 
 
-@all_engines
+@dense_and_sparse_engines
 def test_a_huge_constant_channel_of_q_that_k_ignores(engine):
     q, k, v = engine.inputs(1, 2, 200, 520, 128)
     q[..., 0], k[..., 0] = 1000, 0
@@ -137,7 +137,7 @@ def outliers(engine, case):
     }[case]
 
 
-@all_engines
+@dense_and_sparse_engines
 @pytest.mark.parametrize(
     "case",
     [
@@ -150,14 +150,34 @@ def test_outliers(engine, case):
     engine.check(q.bfloat16(), k.bfloat16(), v.bfloat16(), limit=fast if engine.precision == "fast" else accurate)
 
 
-@all_engines
+@dense_and_sparse_engines
+@pytest.mark.parametrize("seed", range(3))
+def test_massive_values_that_no_query_attends_to(engine, seed):
+    q, k, v = engine.inputs(1, 1, 128, 2400, 128, seed=seed)
+    loud = engine.noise(2400, seed=seed + 1).topk(4 + 8 * seed).indices
+    q[..., 0], k[..., 0] = 6, 0
+    v[:, :, loud, 5 + seed], k[:, :, loud, 0] = 1000, -30
+    engine.check(q, k, v, limit=0.05)
+
+
+@dense_and_sparse_engines
+@pytest.mark.parametrize("share", [0.9, 0.99])
+def test_a_sink_whose_value_is_close_to_zero(engine, share):
+    q, k, v = engine.inputs(1, 2, 128, 2048, 128)
+    q[..., 0], k[..., 0] = 8, 0
+    k[:, :, 0], v[:, :, 0] = 0, v[:, :, 0] / 100
+    k[:, :, 0, 0] = (math.log(2048 * share / (1 - share)) + 0.5) * math.sqrt(128) / 8
+    engine.check(q, k, v, limit=0.08)
+
+
+@dense_and_sparse_engines
 def test_logits_that_rise_along_the_keys(engine):
     q, k, v = engine.inputs(1, 2, 100, 2000, 128)
     q[..., 0], k[..., 0] = 8, torch.linspace(-200, 200, 2000)
     engine.check(q, k, v, limit=0.05)
 
 
-@all_engines
+@dense_and_sparse_engines
 @pytest.mark.parametrize("junk", [torch.nan, torch.inf])
 @pytest.mark.parametrize("tensor", [1, 2], ids=["k", "v"])
 def test_a_bad_key_or_value_shows_in_its_head_alone(engine, junk, tensor):
@@ -170,7 +190,7 @@ def test_a_bad_key_or_value_shows_in_its_head_alone(engine, junk, tensor):
     assert torch.equal(out, expected)
 
 
-@all_engines
+@dense_and_sparse_engines
 def test_a_bad_query_shows_in_its_row_alone(engine):
     q, k, v = engine.inputs(1, 4, 100, 300, 128, kv_heads=2)
     exact = oracle(q, k, v)

@@ -19,6 +19,28 @@ def test_fp16(engine, dim):
 
 
 @all_engines
+@pytest.mark.parametrize("dim", [63, 128, 256])
+def test_float32_keeps_what_16_bits_would_lose(engine, dim):
+    q, k, v = engine.inputs(1, 2, 200, 300, dim, dtype=torch.float32)
+    out = engine.check(q, k + 1e4, v + 1e4)
+    assert worst_head(out - 1e4, oracle(q, k, v)) < 0.04
+
+
+@all_engines
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_log_sum_exp_has_what_centring_removed(engine, causal):
+    q, k, v = engine.inputs(2, 4, 210, 300, 128, kv_heads=2)
+    q, k = q + engine.noise(128).bfloat16(), k + 5 * engine.noise(128, seed=2).bfloat16()
+    mask = engine.noise(2, 1, 210, 300) > -1
+    mask[1, :, 7] = False
+    out, lse = engine(q, k, v, mask, causal=causal, scale=-0.08, return_lse=True)
+    logits = -0.08 * q.double() @ k.double().repeat_interleave(2, 1).mT
+    exact = logits.where(mask.tril() if causal else mask, -torch.inf).logsumexp(3)
+    assert torch.equal(out, engine(q, k, v, mask, causal=causal, scale=-0.08))
+    torch.testing.assert_close(lse, exact.float(), rtol=0, atol=0.06)
+
+
+@all_engines
 @pytest.mark.parametrize(
     "shape",
     [(1, 20, 9, 9), (9, 20, 12, 12), (1, 2, 1001, 503), *((1, 2, 1, keys) for keys in (1, 63, 65, 127, 128, 129))],

@@ -8,7 +8,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 
 from int8_attention import kernel
-from int8_attention.kernel import dispatch, launch, plan
+from int8_attention.kernel import dispatch, launch, plan, sparse
 
 from .engines import Engine, gpu_engines, worst_head
 
@@ -92,6 +92,7 @@ def test_no_call_waits_for_the_gpu(engine):
         q, k, v = engine.inputs(1, 2, 100, keys, 128)
         for mask in (None, engine.noise(keys) > 0, engine.noise(100, keys).bfloat16()):
             engine(q, k, v, mask, k_range=torch.ones(1, device="cuda"))
+        engine.sparse(q, k, v, return_density=True)
 
     calls(200)
     torch.cuda.set_sync_debug_mode("error")
@@ -145,10 +146,47 @@ def test_fake_tensors_get_the_real_layout():
 
 
 @pytest.mark.gpu
-def test_the_operator_passes_opcheck():
-    arguments = (*NATIVE.inputs(2, 2, 70, 90, 128), None, None, False, "fast", None, None)
+@pytest.mark.parametrize(
+    ("operator", "options"),
+    [
+        (dispatch._operator, (None, False, "fast", None, None, False)),
+        (dispatch._operator, (None, False, "fast", None, None, True)),
+        (sparse._operator, (0.1, 0.5, 3, None, "fast", None)),
+    ],
+    ids=["dense", "lse", "sparse"],
+)
+def test_the_operators_pass_opcheck(operator, options):
+    arguments = (*NATIVE.inputs(2, 2, 70, 290, 128), None, *options)
     checks = ("test_schema", "test_faketensor")
-    assert set(torch.library.opcheck(dispatch._operator, arguments, test_utils=checks).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(operator, arguments, test_utils=checks).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_sparse_call_compiles_and_a_changing_seed_needs_no_new_graphs(device):
+    torch._dynamo.reset()
+    inputs = [t.to(device) for t in Engine("cpu", "fast").video(1, 2, 1500, 128)]
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(kernel.sparse_attention, fullgraph=True, backend=counter)
+    for seed in range(2**40, 2**40 + 12):
+        out = compiled(*inputs, seed=seed)
+        assert device == "meta" or torch.equal(out, kernel.sparse_attention(*inputs, seed=seed))
+    assert counter.frame_count <= 2
+
+
+@gpu_engines
+def test_a_sparse_graph_draws_anew_for_new_inputs_whatever_the_free_memory_holds(engine):
+    inputs = engine.video(2, 3, 3000, 128)
+    engine.sparse(*inputs)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = engine.sparse(*inputs)
+    for seed, fill in enumerate((0xFF, 0x00, 0x7F)):
+        for tensor, fresh in zip(inputs, engine.video(2, 3, 3000, 128, seed=seed + 5), strict=True):
+            tensor.copy_(fresh)
+        graph.replay()
+        dirt = [torch.full((size,), fill, dtype=torch.uint8, device="cuda") for size in (2**19, 2**23, 2**24, 2**25)]
+        del dirt
+        assert torch.equal(out, engine.sparse(*inputs))
 
 
 @pytest.mark.gpu

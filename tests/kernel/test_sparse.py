@@ -1,0 +1,144 @@
+import pytest
+import torch
+
+from int8_attention import kernel
+from int8_attention.kernel import drawing, launch, plan
+
+from .engines import AGREEMENT, all_engines, gpu_engines, oracle, worst_head
+
+TOKENS = 2500
+
+
+def row_errors(out, expected):
+    return (out.double() - expected.double()).norm(dim=3) / expected.double().norm(dim=3)
+
+
+def check(engine, q, k, v, mask=None, **options):
+    """The result and the densities, which on a GPU must be the reference's but for a rare draw."""
+    out, density = engine.sparse(q, k, v, mask, return_density=True, **options)
+    assert (out.shape, out.dtype) == (q.shape, q.dtype) and out.isfinite().all()
+    if engine.device != "cpu":
+        expected, drawn = engine.reference.sparse(q, k, v, mask, return_density=True, **options)
+        assert row_errors(out, expected).quantile(0.85) < AGREEMENT
+        torch.testing.assert_close(density, drawn, rtol=0, atol=0.02)
+    return out, density
+
+
+@all_engines
+@pytest.mark.parametrize("dim", [40, 64, 128])
+def test_a_looser_tolerance_draws_fewer_tiles_and_each_holds(engine, dim):
+    q, k, v = engine.video(1, 2, TOKENS, dim)
+    exact, densities = oracle(q, k, v), []
+    for tolerance in (0.03, 0.1, 0.2):
+        out, density = check(engine, q, k, v, tolerance=tolerance)
+        assert worst_head(out, exact) < tolerance
+        densities.append(density.mean())
+    assert densities[0] > densities[1] > densities[2] and densities[2] < 0.6
+
+
+@all_engines
+def test_the_mean_over_seeds_approaches_the_dense_result(engine):
+    q, k, v = engine.video(1, 1, 8192, 64)
+    q = q[:, :, 4000:4128] / 2
+    exact = oracle(q, k, v)
+    draws = torch.stack([engine.sparse(q, k, v, density=0.3, seed=7919 * seed).double() for seed in range(64)])
+    single = (draws - exact).square().mean().sqrt()
+    assert single > 0.02 * exact.square().mean().sqrt()
+    assert (draws.mean(0) - exact).square().mean().sqrt() < single / 4
+
+
+@all_engines
+@pytest.mark.parametrize("rows", [slice(0, 4), slice(1000, 1001), slice(-3, None)], ids=str)
+def test_a_few_rows_that_look_elsewhere_keep_the_tolerance(engine, rows):
+    q, k, v = engine.video(1, 2, TOKENS, 128)
+    q[:, :, rows] = q[:, :, 1700:1701].clone()
+    out, density = check(engine, q, k, v, tolerance=0.1)
+    assert density.max() < 0.8 and worst_head(out[:, :, rows], oracle(q[:, :, rows], k, v)) < 0.1
+
+
+@all_engines
+@pytest.mark.parametrize("dim", [64, 128])
+def test_gaussian_input_goes_dense(engine, dim):
+    inputs = engine.inputs(1, 2, 300, TOKENS, dim)
+    out, density = engine.sparse(*inputs, tolerance=kernel.TOLERANCES["aggressive"], return_density=True)
+    assert (density == 1).all() and torch.equal(out, engine(*inputs))
+
+
+@all_engines
+def test_density_fixes_the_share(engine):
+    inputs = engine.video(1, 2, TOKENS, 128)
+    for share in (0.2, 0.6):
+        assert (check(engine, *inputs, density=share)[1] - share).abs().max() < 0.04
+    assert check(engine, *inputs, density=1e-6)[1].max() < 0.06
+    assert torch.equal(engine.sparse(*inputs, density=1), engine(*inputs))
+
+
+@all_engines
+def test_draws_follow_the_seed_and_not_the_place_in_the_batch(engine):
+    inputs = engine.video(3, 2, 1100, 128)
+    out = engine.sparse(*inputs, density=0.4, seed=2**62 + 5)
+    assert torch.equal(engine.sparse(*(t[2:] for t in inputs), density=0.4, seed=2**62 + 5), out[2:])
+    for other in (5, 2**62 + 6):
+        assert not torch.equal(engine.sparse(*inputs, density=0.4, seed=other), out)
+
+
+@all_engines
+def test_like_inputs_get_like_noise(engine):
+    # CFG multiplies whatever differs between its two prompts.
+    q, k, v = engine.video(1, 2, TOKENS, 128)
+    near = (q + 0.03 * engine.noise(*q.shape)).bfloat16()
+    first, second = (engine.sparse(x, k, v, density=0.25) - oracle(x, k, v) for x in (q, near))
+    assert (first - second).norm() < 0.4 * first.norm()
+
+
+@all_engines
+@pytest.mark.parametrize(("queries", "keys"), [(1, 129), (700, 1025), (1301, 300), (5, 2177)])
+def test_unequal_lengths_and_grouped_heads(engine, queries, keys):
+    q, k, v = engine.video(2, 4, max(queries, keys), 128, kv_heads=2)
+    q, k, v = q[:, :, :queries], k[:, :, :keys], v[:, :, :keys]
+    assert worst_head(check(engine, q, k, v, tolerance=0.1)[0], oracle(q, k, v)) < 0.1
+
+
+@all_engines
+@pytest.mark.parametrize("boolean", [True, False])
+def test_padding_is_never_drawn_or_read(engine, boolean):
+    q, k, v = engine.video(2, 2, TOKENS, 128)
+    keep = torch.arange(TOKENS, device=q.device) < torch.tensor([1210, 0], device=q.device).view(2, 1, 1, 1)
+    mask = keep if boolean else engine.noise(TOKENS).bfloat16().where(keep, -torch.inf)
+    out, density = engine.sparse(q, k, v, mask, tolerance=0.1, return_density=True)
+    assert density[0].max() <= 0.5 and not out[1].any()
+    assert worst_head(out[:1], oracle(q, k, v, mask)[:1]) < 0.1
+    spoiled = (t.where(keep.mT, torch.nan) for t in (k, v))
+    assert torch.equal(engine.sparse(q, *spoiled, mask, tolerance=0.1), out)
+    check(engine, q[:1], k[:1], v[:1], mask[:1], density=0.5)
+
+
+@all_engines
+def test_other_calls_run_dense(engine):
+    for dim, keys, mask in ((160, 400, None), (128, 30, None), (128, 400, engine.noise(100, 400) > 0)):
+        inputs = engine.inputs(1, 2, 100, keys, dim)
+        out, density = engine.sparse(*inputs, mask, density=0.2, return_density=True)
+        assert (density == 1).all() and torch.equal(out, engine(*inputs, mask))
+
+
+def test_random_numbers_are_uniform_and_spread_evenly():
+    numbers = torch.stack([drawing.random_numbers(seed, 3, 40, 64, torch.device("cpu")) for seed in range(1024)])
+    drawn = (numbers < 0.25).float()
+    assert (drawn.mean(0) - 0.25).abs().max() < 0.02
+    assert (drawn.unflatten(2, (-1, 16)).sum(3) == 4).all()
+
+
+@gpu_engines
+def test_launching_heads_in_groups_changes_no_bit(engine, monkeypatch):
+    inputs = engine.video(2, 6, 1500, 128, kv_heads=3)
+    expected = engine.sparse(*inputs, return_density=True)
+    monkeypatch.setattr(launch, "_plans", {})
+    monkeypatch.setattr(plan, "sparse_heads_per_launch", lambda *_: 4)
+    assert all(map(torch.equal, engine.sparse(*inputs, return_density=True), expected))
+
+
+@gpu_engines
+def test_300000_tokens(engine):
+    q, k, v = engine.video(1, 1, 300_001, 128)
+    out, density = engine.sparse(q, k, v, tolerance=0.1, return_density=True)
+    assert density.max() < 0.5 and worst_head(out[:, :, ::1000], oracle(q[:, :, ::1000], k, v)) < 0.1
