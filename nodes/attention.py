@@ -63,7 +63,8 @@ class Int8Attention(io.ComfyNode):
                     "max_error",
                     default=DEFAULT_MAX_ERROR,
                     tooltip="A layer whose measured error in any head is over this (relative L2; 0.1 is 10%) moves to "
-                    '"accurate", then to PyTorch\'s attention, and its result is not used. 0 turns the guard off.',
+                    '"accurate", then to PyTorch\'s attention, and its result is not used. 0 turns the guard off. '
+                    "From 0.1 up, the error that sparsity may add comes on top.",
                     **fraction,
                 ),
                 io.Boolean.Input(

@@ -3,8 +3,9 @@
 from .blocks import find_blocks
 from .call import Call, Shape
 from .engine import ENGINES
+from .guard import DEFAULT_MAX_ERROR
 from .route import EXACT_BACKEND, LADDER, STOCK, Declined, Route, Site
-from .rules import DEFAULT_MAX_ERROR, Policy, Settings
+from .rules import Policy, Settings
 from .tally import Tally
 
 __all__ = [

@@ -10,9 +10,9 @@ from .call import Call
 from .probe import Reading
 from .route import Route, Site
 
+DEFAULT_MAX_ERROR = 0.1
 LONGEST_INTERVAL = 10  # steps between probes
-# The kernel's tolerance is only an estimate, and quantization adds its own error.
-TOLERANCE_SLACK = 2
+TOLERANCE_SLACK = 2  # the kernel meets its tolerance only by an estimate
 
 
 @dataclass(slots=True)
@@ -32,8 +32,13 @@ class Layer:
 
 
 class Guard:
-    def __init__(self, max_error: float, steps: int) -> None:
+    def __init__(self, max_error: float, tolerance: float, steps: int) -> None:
         self._max_error = max_error
+        # Drawing's error is independent of quantization's, so their squares add. Quantization may take max_error in the
+        # worst head and half of it as a rule. Whoever lowers max_error means it as a limit on the whole.
+        drawing = TOLERANCE_SLACK * tolerance
+        self._sparse_worst = max_error if max_error < DEFAULT_MAX_ERROR else math.hypot(max_error, drawing)
+        self._sparse_typical = math.hypot(max_error / 2, drawing)
         self._interval = min(LONGEST_INTERVAL, max(1, math.ceil(steps / 2)))
         self._layers: defaultdict[tuple[object, ...], Layer] = defaultdict(Layer)
 
@@ -51,7 +56,9 @@ class Guard:
             or not layer.lowest <= route.k_range <= layer.highest
         )
 
-    def passes(self, reading: Reading, route: Route) -> bool:
+    def passes(self, reading: Reading) -> bool:
         if not self._max_error:
             return True
-        return reading.worst <= self._max_error and not 0 < TOLERANCE_SLACK * route.tolerance < reading.typical
+        if reading.density in (None, 1):  # no tile was left out
+            return reading.worst <= self._max_error
+        return reading.worst <= self._sparse_worst and reading.typical <= self._sparse_typical

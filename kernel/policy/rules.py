@@ -12,12 +12,11 @@ from ..config import PRECISIONS
 from ..errors import AttentionError
 from .call import Call
 from .engine import Engine, Fit
-from .guard import Guard, Layer
+from .guard import DEFAULT_MAX_ERROR, Guard, Layer
 from .probe import Probe
 from .route import EXACT_BACKEND, STOCK, Declined, Route, Site
 from .tally import Move, Tally
 
-DEFAULT_MAX_ERROR = 0.1
 OVER_MAX_ERROR = Declined("over max_error", exact=True)
 SPOILED_INPUTS = Declined("the call's inputs are not finite", exact=True)
 
@@ -41,7 +40,7 @@ class Policy:
         self.settings = settings
         self.tally = Tally() if tally is None else tally
         self.engine = Engine(settings.engine, settings.min_tokens, settings.stock_is_flash)
-        self._guard = Guard(settings.max_error, steps)
+        self._guard = Guard(settings.max_error, settings.tolerance, steps)
         self._seed = seed
         precision, tolerance = settings.precision, settings.tolerance
         sparse = [Route(precision, tolerance=tolerance / part) for part in (1, 2) if tolerance]
@@ -110,7 +109,7 @@ class Policy:
                 layer.probes += 1
                 probe = probe or Probe(call, hash((self._seed, site.block or 0, layer.probes)))
                 reading = probe.read(result, density)
-                if not self._guard.passes(reading, route):
+                if not self._guard.passes(reading):
                     del result  # before the next one is allocated
                     if not math.isfinite(reading.worst) and not all(t.isfinite().all() for t in call[:3]):
                         return SPOILED_INPUTS

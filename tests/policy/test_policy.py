@@ -29,6 +29,16 @@ def error_of(result, call):
     return float((result - exact).norm() / exact.norm())
 
 
+def draw_with(monkeypatch, errors_at, density):
+    """Has the sparse kernel's two heads miss by `errors_at(tolerance)`."""
+
+    def sparse_attention(q, k, v, mask, tolerance, **keywords):
+        factors = 1 + torch.tensor(errors_at(tolerance))[:, None, None]
+        return factors * kernel.exact_attention(q, k, v, mask), torch.full(q.shape[:2], density)
+
+    monkeypatch.setattr(engine, "sparse_attention", sparse_attention)
+
+
 @pytest.fixture(autouse=True)
 def card(monkeypatch):
     """A pretended card, where the kernel wins on more than 32 keys. `spoil(result, keywords)` damages its results."""
@@ -110,6 +120,33 @@ def test_a_call_and_its_site_give_a_route_or_a_reason(card, settings, site, call
 def test_a_call_is_sparse_only_where_it_can_be_and_gains(site, call, expected):
     route = policy(tolerance=0.03, min_tokens=1).choose(Site(**site), make_call(**{"keys": 128, **call}))
     assert route.name == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "errors", "density", "ends_at"),
+    [
+        *(({"tolerance": t}, (1.5 * t, t), 0.3, t) for t in (*kernel.TOLERANCES.values(), 0.03, 0.14, 0.3)),
+        ({"tolerance": 0.005}, (0.06, 0.02), 0.9, 0.005),  # quantization's error, which no tolerance lowers
+        ({"tolerance": 0.14}, (0.35, 0.02), 0.3, 0),  # one head is off
+        ({"tolerance": 0.03}, (0.13, 0.02), 0.3, 0),
+        ({"tolerance": 0.03}, (0.09, 0.09), 0.3, 0),  # every head is
+        ({"tolerance": 0.14}, (0.12, 0.02), 1.0, 0),  # nothing was skipped
+        ({"tolerance": 0.14, "max_error": 0.05}, (0.07, 0.02), 0.3, 0),
+    ],
+    ids=str,
+)
+def test_the_guard_allows_a_sparse_call_its_tolerance_and_no_more(monkeypatch, settings, errors, density, ends_at):
+    run, call = policy(min_tokens=1, **settings), make_call(keys=128)
+    draw_with(monkeypatch, lambda tolerance: errors, density)
+    run.attend(Site(0), call)
+    assert run.choose(Site(0), call).tolerance == ends_at
+
+
+def test_a_tightened_layer_is_held_to_the_users_tolerance(monkeypatch):
+    run, call = policy(min_tokens=1, tolerance=0.1), make_call(keys=128)
+    draw_with(monkeypatch, lambda tolerance: (3 * tolerance,) * 2, 0.3)
+    assert error_of(run.attend(Site(0), call), call) == pytest.approx(0.15, abs=0.005)
+    assert run.choose(Site(0), call).tolerance == 0.05
 
 
 def test_a_buffer_gets_the_log_sum_exp():

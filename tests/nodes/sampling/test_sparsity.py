@@ -63,10 +63,9 @@ def test_draws_follow_the_seed_the_noise_level_and_the_block_and_both_prompts_sh
     assert set(draws(wan, seed=2**64 - 1)).isdisjoint(first)
 
 
-@pytest.mark.parametrize("factor", [1.08, 1.5])  # over twice the tolerance, and over max_error
 @pytest.mark.parametrize(("bad_calls", "ends", "note"), [(1, SPARSE, "a tighter tolerance"), (2, "fast", "fast")])
-def test_the_guard_tightens_a_layer_and_then_sends_it_dense(comfy, wan, monkeypatch, factor, bad_calls, ends, note):
-    calls = spy(comfy, monkeypatch, lambda out, n, _: n < bad_calls and out.mul_(factor), "reference_sparse_attention")
+def test_the_guard_tightens_a_layer_and_then_sends_it_dense(comfy, wan, monkeypatch, bad_calls, ends, note):
+    calls = spy(comfy, monkeypatch, lambda out, n, _: n < bad_calls and out.mul_(1.5), "reference_sparse_attention")
     latent, summary = sample(comfy, wan, sparse_tolerance=0.03, **SELF_ATTENTION)
     assert [call["tolerance"] for call in calls[:3]] == [0.03, 0.015, 0.03]
     assert [(move["block"], move["step"]) for move in summary["demoted"]] == [(0, 2)] * bad_calls
