@@ -70,7 +70,8 @@ class Policy:
         if not site.in_window:
             return Declined("outside start_percent to end_percent")
         # Models mark masked calls as exact because other 8-bit kernels mishandle masks.
-        if call.wants_exact and not (settings.include_exact_calls or (guarded and call.mask is not None)):
+        excused = guarded and call.mask is not None
+        if (call.wants_float32 or (call.wants_exact and not excused)) and not settings.include_exact_calls:
             return Declined("the model asks for exact attention")
         if call.q.dtype == torch.float32 and not guarded and settings.engine != "reference":
             return Declined("float32 needs the guard, and max_error is 0")

@@ -61,8 +61,8 @@ def read_call(
         q, k, v = _split_heads(q, dim), _split_heads(k, dim), _split_heads(v, dim)
     if mask is not None and mask.ndim == 3:
         mask = mask.unsqueeze(1)  # ComfyUI's first axis is the batch
-    wants_exact = attn_precision is torch.float32 or not keywords.get("low_precision_attention", True)
-    call = Call(q, k, v, mask, keywords.get("scale"), wants_exact=wants_exact)
+    wants_exact, wants_float32 = not keywords.get("low_precision_attention", True), attn_precision is torch.float32
+    call = Call(q, k, v, mask, keywords.get("scale"), wants_exact=wants_exact, wants_float32=wants_float32)
     if not KEYWORDS.issuperset(keywords):
         return Unknown(f"unknown argument {min(keywords.keys() - KEYWORDS)}", call.shape)
     return Request(call, skip_output_reshape, containers)

@@ -96,7 +96,8 @@ def card(monkeypatch):
         ({}, {}, {"wants_exact": True}, Declined("the model asks for exact attention")),
         ({}, {}, {"wants_exact": True, "mask": KEY_MASK}, Route("fast")),
         ({"max_error": 0}, {}, {"wants_exact": True, "mask": KEY_MASK}, Declined("the model asks for exact attention")),
-        ({"include_exact_calls": True}, {}, {"wants_exact": True}, Route("fast")),
+        ({}, {}, {"wants_float32": True, "mask": KEY_MASK}, Declined("the model asks for exact attention")),
+        ({"include_exact_calls": True}, {}, {"wants_exact": True, "wants_float32": True}, Route("fast")),
     ],
 )
 def test_a_call_and_its_site_give_a_route_or_a_reason(card, settings, site, call, expected):

@@ -152,6 +152,7 @@ def test_a_lean_backend_can_still_free_the_inputs_of_a_declined_call(comfy, monk
     [
         ("the model asks for exact attention", {}, {"low_precision_attention": False}),
         ("the model asks for exact attention", {}, {"attn_precision": torch.float32}),
+        ("the model asks for exact attention", {}, {"attn_precision": torch.float32, "mask": torch.zeros(N, M)}),
         ("needs gradients or dropout", {"requires_grad": True}, {}),
         ("head dim over 256", {"dim": 384}, {}),
         ("unknown argument window", {}, {"window": 3}),
