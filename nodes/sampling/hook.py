@@ -20,6 +20,8 @@ KEY = "int8_attention"
 SLOT = "optimized_attention_override"
 TALLY = "int8_attention_tally"
 TAKEN = "taken by another node"
+TRAINING = "training needs gradients, which INT8 attention does not give."
+ONE_GRAPH = "the model is compiled as one graph, which leaves it no room. Turn fullgraph off."
 
 Backend = Callable[..., Tensor]
 # Takes a call's block, the call and the name of the backend that would run it, and counts the call.
@@ -32,6 +34,7 @@ class Hook:
     def __init__(
         self, blocks: list[str], tally: Tally, model_call: Callable[[Tensor], AbstractContextManager[Attend]]
     ) -> None:
+        self.obstacle: str | None = None  # why it stood aside
         self.replaced_backends: set[str] = set()  # of those that the checkpoint chose
         self._blocks = blocks
         self._tally = tally
@@ -41,16 +44,17 @@ class Hook:
     def install(self, guider: Any) -> str | None:
         """Joins the run through the guider's own copy of the options, or says why it cannot."""
         if getattr(comfy.model_management, "in_training", False):
-            return "training needs gradients, which INT8 attention does not give."
-        if guider.model_options.get("torch_compile_kwargs", {}).get("fullgraph"):
-            return "the model is compiled as one graph, which leaves it no room. Turn fullgraph off."
-        options = guider.model_options["transformer_options"]
-        # Plain functions, since some packs copy the options deeply.
-        options[TALLY] = lambda: self._tally.calls()
-        wrappers = options.setdefault("wrappers", {}).setdefault(WrappersMP.APPLY_MODEL, {})
-        # The last key is the innermost wrapper: by then every other node and the conditioning have had their turn.
-        wrappers[KEY] = [lambda *args, **kwargs: self._apply_model(*args, **kwargs)]
-        return None
+            self.obstacle = TRAINING
+        elif guider.model_options.get("torch_compile_kwargs", {}).get("fullgraph"):
+            self.obstacle = ONE_GRAPH
+        else:
+            options = guider.model_options["transformer_options"]
+            # Plain functions, since some packs copy the options deeply.
+            options[TALLY] = lambda: self._tally.calls()
+            wrappers = options.setdefault("wrappers", {}).setdefault(WrappersMP.APPLY_MODEL, {})
+            # The last key is the innermost wrapper: by then every other node and the conditioning have had their turn.
+            wrappers[KEY] = [lambda *args, **kwargs: self._apply_model(*args, **kwargs)]
+        return self.obstacle
 
     def _apply_model(
         self,
@@ -68,6 +72,9 @@ class Hook:
         if model not in self._layers:  # not sooner, since LoRAs choose backends while the model loads
             compiled = "torch.compile" in transformer_options.get("wrappers", {}).get(WrappersMP.APPLY_MODEL, {})
             self._layers[model] = Layers(model.diffusion_model, self._blocks, compiled)
+        if self._layers[model].in_one_graph:  # by a pack that leaves no word of it in the options
+            self.obstacle = ONE_GRAPH
+            return executor(x, t, c_concat, c_crossattn, control, transformer_options, *args, **kwargs)
         with self._model_call(t) as attend:
             slot = Slot(transformer_options.get(SLOT), self._layers[model], attend, self._tally, self.replaced_backends)
             options = {**transformer_options, SLOT: slot.override()}
@@ -104,14 +111,11 @@ class Slot:
 
     def _on_tensors(self, func: Backend, /, *args: Any, **kwargs: Any) -> Tensor:
         if self._patch is not None:
-            beneath = functools.wraps(func)(lambda *args, **kwargs: self._offer(func, func, args, kwargs))
+            beneath = functools.wraps(func)(lambda *args, **kwargs: self._beneath(func, func, args, kwargs))
             return self._leave_to(self._found, functools.partial(self._patch, beneath), args, kwargs)
         if self._found is not None:
             return self._instead_of(self._found, func, *args, **kwargs)
-        if not is_backend(func):
-            return self._leave_to(func, func, args, kwargs)
-        stock = self.cursor.own_backend or func
-        return self._offer(stock, stock, args, kwargs)
+        return self._beneath(func, self.cursor.own_backend or func, args, kwargs)
 
     def _on_containers(self, *args: Any, **kwargs: Any) -> Tensor:
         if self._patch is not None:
@@ -124,8 +128,15 @@ class Slot:
     def _instead_of(self, choice: Any, func: Backend, /, *args: Any, **kwargs: Any) -> Tensor:
         return self._offer(choice, functools.partial(choice, func), args, kwargs)
 
+    def _beneath(self, func: Backend, stock: Backend, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        """`func` is what the model called, which a pack may have swapped for a function with an effect."""
+        if is_backend(func):
+            return self._offer(stock, stock, args, kwargs)
+        return self._leave_to(func, func, args, kwargs)
+
     def _leave_to(self, owner: Any, run: Backend, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         """Another node has the call. It counts as that node's unless the node asks us for attention."""
+        self._requests += 1
         shape, requests = read_call(*args, **kwargs).shape, self._requests
         result = run(*args, **kwargs)
         if self._requests == requests:

@@ -37,6 +37,7 @@ class Layers:
     """One network's layers, and what a sampler run has learnt about them."""
 
     def __init__(self, network: nn.Module, blocks: list[str], compiled: bool) -> None:
+        graphs = [module for module in network.modules() if _is_one_graph(module)]
         network = uncompiled(network)
         numbers, holders = {name: number for number, name in enumerate(blocks)}, own_backends(network)
         modules = {_plain(name): module for name, module in network.named_modules()}
@@ -52,6 +53,7 @@ class Layers:
             for name, module in modules.items()
             if name in numbers or name in holders or ATTENTION.search(type(module).__name__)
         ]
+        self.in_one_graph = not {layer.module for layer in self.all}.isdisjoint(nn.ModuleList(graphs).modules())
         self.numbered = bool(blocks)
         self.names_backends = any(holder.function for holder in holders.values())
         self.seen: set[str] = set()
@@ -96,7 +98,8 @@ class Cursor:
         """Runs a call that reached ComfyUI's hook clear of the takeover, which other nodes' code need not meet."""
         outer, self._in_hook = self._in_hook, True
         try:
-            if self._taking_over and not outer:  # torch lifts a mode for as long as it handles a function
+            # Torch lifts a mode for as long as it handles a function. Another thread has none to lift.
+            if self._taking_over and torch.overrides.has_torch_function((attention,)):
                 return torch.overrides.handle_torch_function(attention, (), *args, **kwargs)
             return attention(*args, **kwargs)
         finally:
@@ -159,6 +162,10 @@ def _replacing(methods: Iterable[tuple[nn.Module, str, Any]]) -> Iterator[None]:
                 del attributes[name]
                 if found is not None:
                     attributes[name] = found
+
+
+def _is_one_graph(module: nn.Module) -> bool:
+    return getattr(vars(module).get("dynamo_ctx"), "fullgraph", False)
 
 
 def _plain(name: str) -> str:

@@ -66,10 +66,11 @@ class Patch:
     ) -> Tensor:
         for patch in (*self._replaces, self):
             patch._begin(None if patch is self else self._node)
-        run = self._join(executor.class_obj, sigmas, seed or 0)
+        run, hook = self._join(executor.class_obj, sigmas, seed or 0)
         latent = executor(
             noise, latent_image, sampler, sigmas, denoise_mask, callback, disable_pbar, seed, *args, **kwargs
         )
+        run.obstacle, run.replaced_backends = hook.obstacle, hook.replaced_backends
         run.finite = bool(latent.isfinite().all())
         summary = summarize([run])
         line = " ".join(filter(None, [summary["text"], measured_line(summary), *summary["notes"]]))
@@ -86,7 +87,7 @@ class Patch:
             self._replaced_by = replaced_by
             self._show("done" if self._runs else "replaced")
 
-    def _join(self, guider: Any, sigmas: Tensor, seed: int) -> Run:
+    def _join(self, guider: Any, sigmas: Tensor, seed: int) -> tuple[Run, Hook]:
         patcher, timing, context = guider.model_patcher, self._timing, get_executing_context()
         network = patcher.get_model_object("diffusion_model")
         blocks = find_blocks(network)
@@ -112,7 +113,7 @@ class Patch:
             return executor(*args, **kwargs)
 
         hook = Hook(blocks, run.tally, model_call)
-        run.obstacle, run.replaced_backends = hook.install(guider), hook.replaced_backends
+        run.obstacle = hook.install(guider)
         wrappers = guider.model_options["transformer_options"].setdefault("wrappers", {})
         wrappers.setdefault(WrappersMP.PREDICT_NOISE, {})[KEY] = [count_step]
         if mistakes:
@@ -120,7 +121,7 @@ class Patch:
         if self._exact_blocks.ranges and not self._runs:
             starting = {"status": "starting", "text": "Sampling.", "level": "warning" if warnings else "ok"}
             send("summary", self._node, {**summarize([run]), "replaced_by": None, **starting})
-        return run
+        return run, hook
 
     def _show(self, status: str) -> None:
         summary = summarize(self._runs)

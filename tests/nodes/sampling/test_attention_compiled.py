@@ -63,6 +63,21 @@ def test_with_fullgraph_the_node_stands_aside_and_says_so(comfy, compiled):
     assert summary["level"] == "warning" and "Turn fullgraph off" in summary["notes"][0]
 
 
+@pytest.mark.parametrize(
+    ("key", "int8_calls"),
+    [("diffusion_model", 0), ("diffusion_model.double_blocks.1", 0), ("diffusion_model.double_blocks.1.img_mlp", 4)],
+)
+def test_a_pack_may_patch_in_a_module_that_is_one_graph(comfy, graphs, key, int8_calls):
+    work, sampling = models.tiny("flux"), {"steps": 1}
+    model = work.model.clone()
+    model.add_object_patch(key, torch.compile(model.get_model_object(key), backend="eager", fullgraph=True))
+    latent, summary = sample(comfy, work, sampling, model=model)
+    assert summary["int8_calls"] == int8_calls
+    if not int8_calls:
+        assert torch.equal(latent, stock(work, model=model, **sampling)) and "fullgraph off" in summary["notes"][0]
+    assert sample(comfy, work, sampling)[1]["int8_calls"] == 4  # the same network, without that patch
+
+
 @pytest.mark.parametrize("keys", [None, [f"diffusion_model.layers.{i}" for i in range(4)]], ids=["whole", "blocks"])
 def test_a_compiled_model_that_never_reaches_the_hook(comfy, compiled, keys):
     work = families.workload("ernie")

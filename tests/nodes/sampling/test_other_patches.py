@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -193,6 +194,31 @@ def test_an_unknown_function_in_cores_backend_setter_wins(comfy, wan):
     model.set_model_optimized_attention(softer)
     latent, summary = sample(comfy, wan, model=model)
     assert torch.equal(latent, stock(wan, model=model)) and "softer" in summary["notes"][0]
+
+
+@pytest.mark.parametrize("make", [None, regions])
+def test_a_function_that_a_pack_put_in_the_models_module_wins(comfy, wan, monkeypatch, make):
+    from comfy.ldm.modules import attention
+
+    @attention.wrap_attn
+    def softer(q, *args, **kwargs):
+        return attention.attention_pytorch(q / 2, *args, **kwargs)
+
+    monkeypatch.setattr("comfy.ldm.wan.model.optimized_attention", softer)
+    model = with_override(wan.model, make) if make else wan.model
+    latent, summary = sample(comfy, wan, model=model)
+    assert torch.equal(latent, stock(wan, model=model))
+    assert routes(summary) == {TAKEN: 16} and summary["notes"][0].endswith("softer.")
+
+
+def test_a_pack_may_call_the_hook_from_another_thread(comfy, wan, monkeypatch):
+    from comfy.ldm.modules.attention import attention_pytorch
+
+    expected = sample(comfy, wan)[0]
+    with ThreadPoolExecutor(1) as pool:
+        elsewhere = functools.partial(pool.submit, torch.inference_mode()(attention_pytorch))
+        monkeypatch.setattr("comfy.ldm.wan.model.optimized_attention", lambda *a, **k: elsewhere(*a, **k).result())
+        assert torch.equal(sample(comfy, wan)[0], expected)
 
 
 def test_a_patch_that_retakes_the_slot_at_every_step_is_entered_once_a_call(comfy, wan):
