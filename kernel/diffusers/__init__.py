@@ -60,6 +60,8 @@ def enable(
             raise ValueError(f"{name} is {value!r}, and must be from 0 to 1.")
     if not isinstance(seed, int):
         raise ValueError(f"seed is {seed!r}, and must be a whole number.")
+    if not isinstance(exact_blocks, Iterable):
+        raise ValueError(f'exact_blocks is {exact_blocks!r}, and must be a list such as [0, -1] or "0, 38-39".')
     settings = replace(_settings(precision, min_tokens, engine), max_error=max_error, tolerance=_tolerance(sparsity))
     steps = Steps(pipeline, timestep_scales, start_percent, end_percent, warm_up if settings.tolerance else None)
     listed = BlockList.parse(exact_blocks if isinstance(exact_blocks, str) else ",".join(map(str, exact_blocks)))

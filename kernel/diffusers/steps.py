@@ -24,7 +24,10 @@ class Steps:
         warm_up: float | None = None,
     ) -> None:
         self._pipeline, self._start, self._end, self._warm_up = pipeline, start, end, warm_up
-        self._scales = [] if scales is None else [float(scale) for scale in scales]
+        try:
+            self._scales = [] if scales is None else [float(scale) for scale in scales]
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"timestep_scales is {scales!r}, and must be a list of numbers.") from error
         for index, scale in enumerate(self._scales):
             if not 0 < scale < math.inf:
                 raise ValueError(f"timestep_scales[{index}] is {scale}, and must be positive and finite.")

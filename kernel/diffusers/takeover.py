@@ -24,9 +24,10 @@ class Forward:
     def __init__(self, module: nn.Module, place: Place) -> None:
         self._module = module
         self._place: Place | None = place
-        self._inner = module.forward
+        self._slot = _innermost_forward(module)
+        self._inner = getattr(*self._slot)
         self._was_wrapped = "forward" in vars(module)
-        module.forward = self._run  # for any other kind of callable, the compiler makes a graph for each block
+        setattr(*self._slot, self._run)  # for any other kind of callable, the compiler makes a graph for each block
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         if self._place is None:
@@ -43,10 +44,19 @@ class Forward:
     def remove(self) -> None:
         # Offloading and caching hooks may have wrapped this one since. Then it stays, and only passes calls on.
         self._place = None
-        if self._module.forward == self._run:
-            del self._module.forward
+        if getattr(*self._slot) == self._run:
+            delattr(*self._slot)
             if self._was_wrapped:
-                self._module.forward = self._inner
+                setattr(*self._slot, self._inner)
+
+
+def _innermost_forward(module: nn.Module) -> tuple[object, str]:
+    """Where it is kept. Above diffusers' hooks, a cached step would look like a lost call, and to remove the cache
+    would remove us."""
+    hooks = getattr(getattr(module, "_diffusers_hook", None), "_fn_refs", None)
+    if not hooks:
+        return module, "forward"
+    return hooks[0], "original_forward" if getattr(hooks[0], "original_forward", None) else "forward"
 
 
 class _Takeover(TorchFunctionMode):

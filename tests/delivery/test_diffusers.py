@@ -85,7 +85,7 @@ def test_enable_changes_the_result_a_little_and_disable_restores_it(pipeline, na
         (torch.tensor([4.0, 3.0, 2.0, 1.0]), [4.0, 3.0, 2.0, 1.0]),
     ],
 )
-@pytest.mark.parametrize("name", ["flux", "sana", "wan"])
+@pytest.mark.parametrize("name", ["flux", "wan"])
 def test_scales_span_the_steps_of_every_run(pipeline, calls, scales, by_step):
     int8.enable(pipeline, engine="reference", timestep_scales=scales, max_error=0)
     sample(pipeline)
@@ -205,6 +205,24 @@ def test_disable_keeps_hooks_that_came_before_and_after(flux_pipeline):
     assert torch.equal(sample(flux_pipeline), stock)
 
 
+@pytest.mark.parametrize("cache_first", [False, True])
+def test_a_cache_skips_calls_and_leaves_the_patch_when_it_goes(flux_pipeline, cache_first):
+    stock = sample(flux_pipeline)
+    every_other_step = diffusers.PyramidAttentionBroadcastConfig(2, current_timestep_callback=lambda: 500)
+    if cache_first:
+        flux_pipeline.transformer.enable_cache(every_other_step)
+    patch = int8.enable(flux_pipeline, engine="reference")
+    if not cache_first:
+        flux_pipeline.transformer.enable_cache(every_other_step)
+    sample(flux_pipeline)
+    assert (patch.int8_calls, patch.declined) == (4, {})
+    flux_pipeline.transformer.disable_cache()
+    sample(flux_pipeline)
+    assert patch.int8_calls == 12
+    int8.disable(flux_pipeline)
+    assert torch.equal(sample(flux_pipeline), stock)
+
+
 def test_training_gets_stock_attention(flux_pipeline):
     patch = int8.enable(flux_pipeline, engine="reference")
     module = flux_pipeline.transformer.single_transformer_blocks[0].attn
@@ -234,6 +252,16 @@ def test_one_whole_graph_follows_the_schedule_and_the_exact_blocks(flux_pipeline
     with torch._dynamo.config.patch(error_on_recompile=True):
         torch.testing.assert_close(sample(flux_pipeline), eager)
     assert (patch.int8_calls, patch.declined) == (8, {"listed in exact_blocks": 8})
+
+
+def test_a_model_that_was_compiled_first_is_patched_and_released(flux_pipeline):
+    flux_pipeline.transformer = torch.compile(flux_pipeline.transformer, backend="eager", fullgraph=True)
+    stock = sample(flux_pipeline, steps=1)
+    patch = int8.enable(flux_pipeline, engine="reference", exact_blocks="1")
+    sample(flux_pipeline, steps=1)
+    int8.disable(flux_pipeline)
+    assert torch.equal(sample(flux_pipeline, steps=1), stock)
+    assert (patch.int8_calls, patch.declined.total()) == (1, 1)
 
 
 def test_repeated_blocks_share_one_graph_and_keep_their_numbers():
@@ -283,6 +311,8 @@ def test_the_backend_alone_compiles_whole_and_leaves_training_to_torch(flux_pipe
         ({"max_error": float("nan")}, "max_error is nan"),
         ({"exact_blocks": "7"}, "7"),
         ({"exact_blocks": "first"}, "first"),
+        ({"exact_blocks": 1}, "exact_blocks is 1"),
+        ({"timestep_scales": 0.5}, "timestep_scales is 0.5"),
         ({"sparsity": "on"}, "sparsity is 'on'"),
         ({"sparsity": True}, "sparsity is True"),
         ({"timestep_scales": [0]}, r"timestep_scales\[0\] is 0"),

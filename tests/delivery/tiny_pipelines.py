@@ -131,7 +131,7 @@ def sample(pipeline, steps=4):
 
 
 def _options(pipeline, generator):
-    denoiser = getattr(pipeline, "transformer", None) or pipeline.unet
+    denoiser = pipeline.unet if hasattr(pipeline, "unet") else pipeline.transformer
     words = torch.randn(1, 24, 32, generator=generator).to(denoiser.device, denoiser.dtype)
     padding = (torch.arange(24, device=denoiser.device) < 17)[None].long()
     prompt = {"prompt": "a cat", "max_sequence_length": 40}
