@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-from matplotlib.ticker import StrMethodFormatter
-
 from ..figures import OUR_COLOURS, PEER_COLOURS, legend, new_figure
 from .scores import MAX_PSNR, Scores
 
@@ -24,9 +22,8 @@ def save(scores: Scores, path: Path) -> None:
     axes.set(
         xlabel="Seconds in attention, all steps (triangles are sparse)",
         ylabel="PSNR against stock, dB (median and range)",
+        xlim=(0, None),
     )
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
     axes.set_title(f"{scores.title}\n{scores.machine['card']}", fontsize=11)
     legend(axes)
     figure.savefig(path)

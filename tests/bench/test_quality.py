@@ -117,6 +117,15 @@ def test_a_timed_run_has_sparse_peers_a_figure_and_a_report_from_its_json(file, 
     assert (tmp_path / "again" / "quality.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.gpu
+def test_every_variant_is_timed_and_scored_on_a_gpu(file, tmp_path):
+    size = ["--grid", "4", "16", "16", "--steps", "2", "--seeds", "1"]
+    assert main(["quality", "--weights", str(file), *size, "--peers", "--output", str(tmp_path)]) == 0
+    _, *ours = json.loads((tmp_path / "quality.json").read_text())["rows"]
+    assert [row["figures"]["density"] is not None for row in ours] == [False, False, True, True]
+    assert all(row["figures"]["late_ms"] > 0 and row["figures"]["psnr"][0] > 30 for row in ours)
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
