@@ -42,7 +42,8 @@ def draw(needs: Tensor, head: int, sparsity: Sparsity) -> Tensor:
     chance = chances(needs, sparsity.tolerance, sparsity.density)
     # The chance is rounded before the draw, so the weight is exactly its inverse.
     log_weight = (-LEVELS_PER_OCTAVE * chance.log2()).round().clamp(0, MOST_LEVELS) / LEVELS_PER_OCTAVE
-    drawn = (chance > 0) & (random_numbers(sparsity.seed, head, *needs.shape, needs.device) < (-log_weight).exp2())
+    blocks, tiles = needs.shape
+    drawn = (chance > 0) & (random_numbers(sparsity.seed, head, blocks, tiles, needs.device) < (-log_weight).exp2())
     return log_weight.where(drawn, -torch.inf)
 
 
@@ -70,7 +71,7 @@ def chances(needs: Tensor, tolerance: float, density: float | None) -> Tensor:
 
 
 def random_numbers(seed: int, head: int, blocks: int, tiles: int, device: torch.device) -> Tensor:
-    """Uniform in [0, 1), and spread evenly over runs of tiles, of blocks of queries and of seeds, so that errors cancel.
+    """Uniform in [0, 1), and spread evenly over runs of tiles, blocks of queries and seeds, so that errors cancel.
 
     A tile's number does not depend on any chance, so like inputs, such as CFG's two prompts, get like draws.
     """

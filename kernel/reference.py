@@ -87,7 +87,9 @@ def _attend_heads(
     if out.numel() == 0 or keys == 0:
         return out.zero_(), lse, density
 
-    tiles = choose_tiles(target or _default_target(q.device), dim, precision, needs_room(mask is not None, False, causal))
+    tiles = choose_tiles(
+        target or _default_target(q.device), dim, precision, needs_room(mask is not None, False, causal)
+    )
     scale = softmax_scale(scale, dim)
     unit = logit_unit(scale, tiles.qk_dim)
     k_range = torch.as_tensor(1.0 if k_range is None else k_range, dtype=torch.float32, device=q.device).reshape(())

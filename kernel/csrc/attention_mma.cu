@@ -143,7 +143,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
                 slabs[s].add_shares(logits[s], scales, smem.keys);
             }
         } else {
-            UNROLL for (int s = 0; s < SLABS; ++s) logits[s].read_plain(scores[s], q_scale(s), scales, visit.log_weight());
+            UNROLL for (int s = 0; s < SLABS; ++s) {
+                logits[s].read_plain(scores[s], q_scale(s), scales, visit.log_weight());
+            }
             UNROLL for (int s = 0; s < SLABS; ++s) slabs[s].follow(logits[s]);
         }
         const Dither dither(visit.tile());

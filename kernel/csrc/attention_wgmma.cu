@@ -61,7 +61,9 @@ struct Schedule {
         jobs = whole + (items - whole) * ways;
     }
 
-    __device__ u32 after(u32 job, Queue& queue) const { return gridDim.x + (SPARSE ? atomicAdd(&queue.taken, 1) : job); }
+    __device__ u32 after(u32 job, Queue& queue) const {
+        return gridDim.x + (SPARSE ? atomicAdd(&queue.taken, 1) : job);
+    }
 
     __device__ u32 item(u32 job, const Queue& queue) const {
         return SPARSE ? __ldcg(&queue.items[job]) : job < whole ? job : whole + (job - whole) / ways;
@@ -270,7 +272,10 @@ __device__ inline void consume(const Buffers& buffers, const Problem& problem, S
         }
         // The tiles that only the other consumers need.
 #pragma unroll 1
-        for (int i = job.own_tiles[number]; i < job.tiles; ++i, keys.advance()) consumer.await_tile(), consumer.skip_tile();
+        for (int i = job.own_tiles[number]; i < job.tiles; ++i, keys.advance()) {
+            consumer.await_tile();
+            consumer.skip_tile();
+        }
         if (job.own_tiles[number]) consumer.finish();
         smem.query_ring.empty[queries.stage()].arrive_as_warp();
     }

@@ -18,7 +18,8 @@ __device__ inline void store_channels(Element* row, int channel, const float (&y
         packed.pairs = {pack_output(y[0], y[1]), pack_output(y[2], y[3])};
     }
     if constexpr (HEAD_DIM % 4 == 0) {
-        if (HEAD_DIM == V_DIM || channel < HEAD_DIM) *reinterpret_cast<Storage<DTYPE>::Four*>(row + channel) = packed.vector;
+        auto* four = reinterpret_cast<Storage<DTYPE>::Four*>(row + channel);
+        if (HEAD_DIM == V_DIM || channel < HEAD_DIM) *four = packed.vector;
     } else {
         UNROLL for (int i = 0; i < 4; ++i) if (channel + i < HEAD_DIM) row[channel + i] = packed.elements[i];
     }

@@ -6,7 +6,8 @@
 struct Pooling {
     float log_mass[BLOCK_N / 32];  // of each warp's keys
     alignas(16) float key_factor[BLOCK_N];  // a key's weight in its pool, times its scale over the tile's
-    alignas(16) float value_factor[BLOCK_N], square_factor[BLOCK_N];  // its weight in the tile, times V's scale or its square
+    alignas(16) float value_factor[BLOCK_N];  // its weight in the tile, times V's scale
+    alignas(16) float square_factor[BLOCK_N];  // the same with the square of that scale
     float sketch[kPoolThreads / 32][2][kSketchDim];
     float2 sizes[kPoolThreads / 32];
 };
@@ -81,7 +82,8 @@ __device__ inline void sketch_values(const KeyTile& tile, Head& record, bool fir
         mean = moments.x * gain, square = moments.y * gain * gain;
         centre = record.out_mean[channel] * per_unit * reciprocal(top_scale(record));
     }
-    smem.sketch[warp][0][lane] = mean * channel_sign(channel), smem.sketch[warp][1][lane] = centre * channel_sign(channel);
+    smem.sketch[warp][0][lane] = mean * channel_sign(channel);
+    smem.sketch[warp][1][lane] = centre * channel_sign(channel);
     const float2 sizes = {lanes_sum<32>(mean * mean), lanes_sum<32>(square)};
     if (lane == 0) smem.sizes[warp] = sizes;
     __syncthreads();

@@ -130,7 +130,8 @@ __device__ inline void quantize_values(const Buffers& buffers, const Problem& pr
         if (!kHeld) load(round);
         UNROLL for (int i = 0; i < 16; ++i) {
             UNROLL for (int c = 0; c < kWidth; ++c) {
-                ranges[i] = max_magnitude(ranges[i], conditioned(raw[round % kHeldRounds][i][c], own_channel(round) + c));
+                const float value = conditioned(raw[round % kHeldRounds][i][c], own_channel(round) + c);
+                ranges[i] = max_magnitude(ranges[i], value);
             }
         }
     }

@@ -189,7 +189,9 @@ private:
         const float shift = offset(logits, row, level);
         float sum = 0.0f;
         UNROLL for (int key = 0; key < kQuarter; key += 2) {
-            auto weight = [&](int i) { return fast_exp2(fmaf(logits.x[score_index(row, key + i)], logits.slope[row], shift)); };
+            auto weight = [&](int i) {
+                return fast_exp2(fmaf(logits.x[score_index(row, key + i)], logits.slope[row], shift));
+            };
             const float low = weight(0), high = weight(1);
             weights[(key + row) % kWeightWords] = pack_halves(low, high);
             sum += low + high;

@@ -6,7 +6,8 @@
 
 constexpr int kPooledKeys = BLOCK_N / kPools;
 constexpr int kSteps = QK_DIM / 32;
-static_assert(kPooledKeys % 32 == 0 && kSketchDim == 32 && kSummaryTiles == 8 && kPools % 2 == 0 && QK_DIM <= kPoolThreads);
+static_assert(kPools % 2 == 0 && kPooledKeys % 32 == 0);
+static_assert(kSketchDim == 32 && kSummaryTiles == 8 && QK_DIM <= kPoolThreads);
 
 struct alignas(16) TileSummary {
     float k_scale;

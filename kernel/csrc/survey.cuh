@@ -40,7 +40,9 @@ struct SurveyRows {
             UNROLL for (int step = 0; step < kSteps; ++step) {
                 const uint2 bytes = reinterpret_cast<const uint2*>(&tile.q[2 * step + quad / 2][row])[quad % 2];
                 q[r / 2][step][r % 2] = bytes.x, q[r / 2][step][r % 2 + 2] = bytes.y;
-                asm("dp4a.s32.s32 %0, %1, %1, %0; dp4a.s32.s32 %0, %2, %2, %0;" : "+r"(squares) : "r"(bytes.x), "r"(bytes.y));
+                asm("dp4a.s32.s32 %0, %1, %1, %0; dp4a.s32.s32 %0, %2, %2, %0;"
+                    : "+r"(squares)
+                    : "r"(bytes.x), "r"(bytes.y));
             }
             const float norm = __fsqrt_rz(lanes_sum<4>(squares));
             const float spread = tile.scale[row] * head.typical_scale * (norm * kKeyRms);
@@ -110,19 +112,23 @@ struct RowEstimates {
 
     __device__ RowEstimates(const SurveyRows& rows, const Summaries& summaries, const Head& record) {
         float sketch[2][kSketchDim / 2] = {}, total[kRows] = {}, noise[kRows] = {};
+        auto of_row = [&](int r, int i) -> float& { return sketch[r / 2][i / 2 * 4 + r % 2 * 2 + i % 2]; };
         // Weights are kept within fp16 by a unit that follows their maximum.
         float per_unit[kRows] = {0x1p100f, 0x1p100f, 0x1p100f, 0x1p100f};
         summaries.for_each([&](const Summary& summary, int) {
             float weight[kRows][2], largest = 0.0f;
             TileSummary tiles[2];
             rows.weigh(weight, tiles, summary);
-            UNROLL for (int r = 0; r < kRows; ++r) largest = fmaxf(largest, fmaxf(weight[r][0], weight[r][1]) * per_unit[r]);
+            UNROLL for (int r = 0; r < kRows; ++r) {
+                largest = fmaxf(largest, fmaxf(weight[r][0], weight[r][1]) * per_unit[r]);
+            }
             if (__any_sync(kWholeWarp, largest > 0x1p14f)) {
                 UNROLL for (int r = 0; r < kRows; ++r) {
-                    const float wanted = fminf(per_unit[r], reciprocal(lanes_max<4>(fmaxf(weight[r][0], weight[r][1]))));
+                    const float top = lanes_max<4>(fmaxf(weight[r][0], weight[r][1]));
+                    const float wanted = fminf(per_unit[r], reciprocal(top));
                     const float shrink = wanted * reciprocal(per_unit[r]);
                     per_unit[r] = wanted, total[r] *= shrink, noise[r] *= shrink * shrink;
-                    UNROLL for (int i = 0; i < kSketchDim / 4; ++i) sketch[r / 2][i / 2 * 4 + r % 2 * 2 + i % 2] *= shrink;
+                    UNROLL for (int i = 0; i < kSketchDim / 4; ++i) of_row(r, i) *= shrink;
                 }
             }
             u32 halves[kRows];
@@ -134,14 +140,16 @@ struct RowEstimates {
             }
             const uint4 values = *reinterpret_cast<const uint4*>(summary.sketch[threadIdx.x % 32]);
             const u32 b[4] = {values.x, values.y, values.z, values.w};
-            UNROLL for (int i = 0; i < 8; ++i) mma_eight_halves(sketch[i % 2] + i / 2 * 4, halves + i % 2 * 2, b[i / 2]);
+            UNROLL for (int i = 0; i < 8; ++i) {
+                mma_eight_halves(sketch[i % 2] + i / 2 * 4, halves + i % 2 * 2, b[i / 2]);
+            }
         });
         UNROLL for (int r = 0; r < kRows; ++r) {
             const float per_total = reciprocal(lanes_sum<4>(total[r]));
             float size = noise[r] * per_total * per_total;
             away[r] = 0.0f;
             UNROLL for (int i = 0; i < kSketchDim / 4; ++i) {
-                const float centred = sketch[r / 2][i / 2 * 4 + r % 2 * 2 + i % 2] * per_total;
+                const float centred = of_row(r, i) * per_total;
                 const float whole = centred + record.mean_sketch[i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2];
                 away[r] = fmaf(centred, centred, away[r]), size = fmaf(whole, whole, size);
             }

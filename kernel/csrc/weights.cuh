@@ -12,7 +12,8 @@ struct Dither {
     __device__ explicit Dither(int tile) {
         u32 lane;
         asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));  // each time, which spares the loop a register
-        const float from_1_to_2 = __uint_as_float((lane * kDitherPerLane + u32(tile) * kDitherPerTile) & 0x807fffff | 0x3f800000);
+        const u32 bits = lane * kDitherPerLane + u32(tile) * kDitherPerTile;
+        const float from_1_to_2 = __uint_as_float(bits & 0x807fffff | 0x3f800000);
         nudge = fmaf(from_1_to_2, kNudgeSpan, copysignf(kLargestNudge - 2 * kNudgeSpan, from_1_to_2));
     }
 
@@ -26,7 +27,9 @@ __device__ inline u32 round_to_bytes(const float (&x)[4]) {
     // The assembler fuses the conversions with the packing.
     u32 word = 0;
     UNROLL for (int i = 2; i >= 0; i -= 2) {
-        asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(__float2int_rn(x[i + 1])), "r"(__float2int_rn(x[i])));
+        asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;"
+            : "+r"(word)
+            : "r"(__float2int_rn(x[i + 1])), "r"(__float2int_rn(x[i])));
     }
     return word;
 #else
@@ -48,7 +51,9 @@ struct CrudeExponential {
           offset(__fmaf_rd(-peak, slope, fmaf(level, kOctave, (30 - kCrudeExcess) * kOctave))),
           nudges(pack_halves(dither.nudge * (1 / kCrudeGain), -dither.nudge * (1 / kCrudeGain))) {}
 
-    __device__ u32 bytes(float a, float b, float c, float d) const { return __byte_perm(pair(a, b), pair(c, d), 0x6420); }
+    __device__ u32 bytes(float a, float b, float c, float d) const {
+        return __byte_perm(pair(a, b), pair(c, d), 0x6420);
+    }
 
 private:
     // Adding 1536 leaves each rounded weight in the low byte of its half.

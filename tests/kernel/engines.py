@@ -86,7 +86,7 @@ _ALL = [_parameter(Engine("cpu", p)) for p in kernel.PRECISIONS] + _ON_GPU
 all_engines = pytest.mark.parametrize("engine", _ALL)
 # With so low a tolerance a sparse call must meet the dense limits.
 _SPARSE = [Engine("cpu", "fast", None, 0.002), *(Engine("cuda", "fast", target, 0.002) for target in (None, "sm_89"))]
-dense_and_sparse_engines = pytest.mark.parametrize("engine", _ALL + [*map(_parameter, _SPARSE)])
+dense_and_sparse_engines = pytest.mark.parametrize("engine", [*_ALL, *map(_parameter, _SPARSE)])
 
 
 def oracle(q, k, v, mask=None, *, scale=None, causal=False):
