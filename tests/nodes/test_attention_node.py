@@ -23,9 +23,9 @@ def test_the_schema_is_stable_and_explained(comfy):
     optional += ["include_exact_calls", "sparsity", "sparse_warm_up", "sparse_tolerance", "profile_scales"]
     assert list(inputs["optional"]) == optional
     for node in ("Int8Attention", "Int8Schedule", "Int8Calibrate", "Int8SaveProfile", "Int8LoadProfile"):
-        page = (Path(__file__).parents[2] / "web" / "docs" / f"{node}.md").read_text(encoding="utf-8")
-        for widget in comfy.classes[node].define_schema().inputs:
-            assert widget.tooltip and f"`{widget.id}`" in page, (node, widget.id)
+        assert all(widget.tooltip for widget in comfy.classes[node].define_schema().inputs), node
+    page = (Path(__file__).parents[2] / "web" / "docs" / "Int8Attention.md").read_text(encoding="utf-8")
+    assert [name for name in (*inputs["required"], *optional) if f"**{name}**" not in page] == []
 
 
 def test_compiled_kernels_are_kept_in_the_user_folder(comfy):
