@@ -13,6 +13,7 @@ NUMBER = re.compile(r"[+-]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[+-]?[0-9]+)?|
 DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+(?:e[+-]?[0-9]+)?", re.IGNORECASE)
 LEADING_ZERO = re.compile(r",0[0-9]")
 WHOLE = re.compile(r"[0-9]{1,9}\.?")
+BETWEEN_ROWS = re.compile(r"[\])][,;\s]*[\[(]")  # as in [(1, 1.0), (5, 0.9)]
 PADDING = re.compile(r"[\ufeff\u200b\[\](){}\"']")
 
 
@@ -24,8 +25,14 @@ class ScaleList:
 
     @classmethod
     def parse(cls, text: str) -> "ScaleList":
-        text = PADDING.sub(" ", unicodedata.normalize("NFKC", text).replace("\u2212", "-"))
-        _refuse_table(text)
+        text = unicodedata.normalize("NFKC", text).replace("\u2212", "-")
+        if labels := _labels(PADDING.sub(" ", BETWEEN_ROWS.sub("\n", text))):
+            shown = ", ".join(label[:20] for label in labels[:3])
+            raise ValueError(
+                f"scales: this looks like a numbered list or a table, in which {shown} would be read as scales too. "
+                'Keep only the scales, one on each line. If all are scales, write them on one line, as "1.0, 2.0".'
+            )
+        text = PADDING.sub(" ", text)
         scales: list[float] = []
         for position, entry in enumerate(_entries(text), 1):
             if position > MAX_ENTRIES:
@@ -36,27 +43,27 @@ class ScaleList:
         return cls(tuple(scales))
 
 
-def _refuse_table(text: str) -> None:
-    """Step numbers or noise levels beside the scales are valid scales too, and would be read as such."""
+def _labels(text: str) -> list[str]:
+    """Step numbers or noise levels beside the scales, which are valid scales too and would be read as such."""
     lines = [line.strip() for line in text.splitlines() if line.strip(" \t,;")]
     rows = [list(_entries(line)) for line in lines]
     entries = [entry for row in rows for entry in row]
-    labels: list[str] = []
-    if len(rows) > 1 and all(len(row) > 1 for row in rows):
-        column = [row[0] for row in rows]
-        two_columns = len(entries) == 2 * len(rows) and not lines[0].endswith((",", ";"))
-        if all(map(WHOLE.fullmatch, column)) or (two_columns and all(map(NUMBER.fullmatch, column))):
-            steps = [after - before for before, after in pairwise(map(float, column))]
-            labels = column if min(steps) > 0 or max(steps) < 0 else []
-    counted = entries[::2]
-    if len(entries) >= 6 and [entry.rstrip(".") for entry in counted] == [str(n + 1) for n in range(len(counted))]:
-        labels = counted
-    if labels:
-        shown = ", ".join(label[:20] for label in labels[:3])
-        raise ValueError(
-            f"scales: this looks like a numbered list or a table, in which {shown} would be read as scales too. "
-            'Keep only the scales, one on each line. If all are scales, write them on one line, as "1.0, 2.0".'
-        )
+    if len(entries) >= 5 and _counts(entries[::2]):
+        return entries[::2]
+    if len(rows) < 2 or min(map(len, rows)) < 2:
+        return []
+    if len(rows) == 2 and len(rows[0]) == len(rows[1]) and _counts(rows[0]):
+        return rows[0]
+    column = [row[0] for row in rows]
+    two_columns = len(entries) == 2 * len(rows) and not lines[0].endswith((",", ";"))
+    if not (all(map(WHOLE.fullmatch, column)) or (two_columns and all(map(NUMBER.fullmatch, column)))):
+        return []
+    steps = [after - before for before, after in pairwise(map(float, column))]
+    return column if min(steps) > 0 or max(steps) < 0 else []
+
+
+def _counts(entries: list[str]) -> bool:
+    return all(entry.rstrip(".") == str(number) for number, entry in enumerate(entries, 1))
 
 
 def _entries(text: str) -> Iterator[str]:

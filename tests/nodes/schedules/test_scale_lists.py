@@ -56,7 +56,7 @@ def test_a_bad_entry_is_named(text, message):
     "text",
     ["1. 1.0\n2. 0.9\n3. 0.8", "1) 1.0\r\n2) 0.9", "0\t1.0\n1\t0.9\n", "1,1.0\n2,0.9", "1;1,0\n2;0,9", "999 1\n750 0.9",
      "1.0 0.95\n0.75 0.9\n0.5 0.9", "[[1, 1.0], [2, 0.9], [3, 0.8]]", "1. 1.0 2. 0.9 3. 0.8", "1 1.0 0.9\n2 0.9 0.9",
-     "[\n[1, 1.0],\n[5, 0.9],\n]"],
+     "[\n[1, 1.0],\n[5, 0.9],\n]", "[(1, 1.0), (5, 0.9)]", "1\t2\t3\n1.0\t0.9\t0.8", "1,1.0\n2,0.9\n3,"],
 )  # fmt: skip
 def test_numbering_and_columns_are_not_read_as_scales(text):
     with pytest.raises(ValueError, match="a numbered list or a table"):
