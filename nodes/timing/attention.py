@@ -88,12 +88,13 @@ def summarize_attention(samples: list[Sample], elapsed_ms: float, mean_step_ms: 
     stage_ms: defaultdict[str, float] = defaultdict(float)
     for sample in samples:
         for name, start, end in sample.stages:
-            stage_ms[name] += start.elapsed_time(end) * sample.calls / elapsed_ms * mean_step_ms
+            part = "kernel" if name == "attention" else "quantization"  # which includes a sparse call's draw
+            stage_ms[part] += start.elapsed_time(end) * sample.calls / elapsed_ms * mean_step_ms
     return {
         "share": total_ms / elapsed_ms,
         "ms_per_step": total_ms / elapsed_ms * mean_step_ms,
         "calls": sum(sample.calls for sample in samples),
         "timed_calls": len(samples),
-        "quantization_ms_per_step": stage_ms["statistics"] + stage_ms["quantize"] if stage_ms else None,
-        "kernel_ms_per_step": stage_ms["attention"] if stage_ms else None,
+        "quantization_ms_per_step": stage_ms["quantization"] if stage_ms else None,
+        "kernel_ms_per_step": stage_ms["kernel"] if stage_ms else None,
     }

@@ -41,6 +41,8 @@ ROWS: list[tuple[str, tuple[str, ...], Callable[[Any], str]]] = [
     ("INT8 calls", ("routing", "int8_calls"), str),
     ("Declined calls", ("routing", "declined_calls"), str),
 ]
+# The median step hides the slower ones of a dense warm-up or a start_percent, and the faster ones of a step cache.
+UNEVEN = 1.05
 LABELS = {"baseline": "Baseline", "measured": "This run"}
 
 
@@ -61,7 +63,7 @@ def figures_table(runs: list[Figures]) -> Table:
 
 
 def calls_table(routing: Figures) -> Table:
-    groups = [(f"INT8 {group['precision']}", group) for group in routing["int8"]]
+    groups = [(f"INT8 {'sparse ' * group['sparse']}{group['precision']}", group) for group in routing["int8"]]
     groups += [(f"Declined: {group['reason']}", group) for group in routing["declined"]]
     rows = [[name, "x".join(map(str, group["shape"] or ["-"])), str(group["calls"])] for name, group in groups]
     return {"columns": ["Attention", "BxHxQxKxD", "Calls"], "rows": rows}
@@ -122,7 +124,10 @@ class Report:
             if baseline and baseline["statistics"]:
                 self.speedup = baseline["statistics"]["median_ms"] / run["statistics"]["median_ms"]
                 self.caveats = caveats(baseline, run)
+                on_average = baseline["statistics"]["mean_ms"] / run["statistics"]["mean_ms"]
                 self.title += f", {self.speedup:.2f}x baseline speed"
+                if max(on_average / self.speedup, self.speedup / on_average) > UNEVEN:
+                    self.title += f" ({on_average:.2f}x on average)"
                 if self.caveats:
                     self.title += f", but {', and '.join(self.caveats)}"
 

@@ -50,5 +50,13 @@ def test_a_speedup_that_is_not_int8s_says_so_in_its_headline(baseline, changes, 
     assert report.title in report.markdown() and report.panel()["doubtful"] == bool(caveat)
 
 
+def test_steps_of_unlike_speed_put_the_average_in_the_headline():
+    step_ms = [150, 150, 50, 50, 50]
+    sparse = routing(9) | {"int8": [{"precision": "fast", "sparse": True, "shape": [1, 2, 9, 9, 64], "calls": 9}]}
+    report = Report(run(50, 25, step_ms=step_ms, statistics=step_statistics(step_ms), routing=sparse), STOCK, True)
+    assert report.title == "50.0 ms per step, 3.00x baseline speed (2.00x on average)"
+    assert "INT8 sparse fast" in report.text()
+
+
 def test_a_run_is_no_baseline_for_itself():
     assert Report(STOCK, STOCK, wants_baseline=True).title.endswith("but the baseline is this very run")

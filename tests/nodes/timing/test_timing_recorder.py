@@ -145,8 +145,8 @@ def test_stages_are_weighted_like_their_calls(device, monkeypatch):
     @contextmanager
     def record_stages():
         start = device.ms
-        edges = [Event(device, 0, start + ms) for ms in (0, 0.1, 0.3, 1.0)]
-        yield list(zip(("statistics", "quantize", "attention"), edges, edges[1:], strict=False))
+        edges = [Event(device, 0, start + ms) for ms in (0, 0.1, 0.2, 0.3, 1.0)]
+        yield list(zip(("statistics", "quantize", "draw", "attention"), edges, edges[1:], strict=False))
 
     monkeypatch.setattr(attention, "record_stages", record_stages)
     figures = sample(device, 10, [("a", 1.0)] * 20, stages=True)["attention"]
