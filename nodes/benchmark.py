@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from pathlib import Path
 
 import torch
 from comfy import model_management
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from .. import kernel
 from ..bench import tables
-from ..bench.contenders import Contender, Unsupported, variants
+from ..bench.contenders import Contender, Unsupported, describe, variants
 from ..bench.machine import describe_machine
 from ..bench.problem import DTYPES
 from ..bench.results import Kind, Results
@@ -37,6 +38,7 @@ BACKENDS: dict[str, Kind] = {
 # The inputs, an output and the hungriest backend's scratch, in sizes of Q.
 MEMORY_NEEDED = 9
 PROGRESS_STEPS = 1000
+PACKAGES = Path(torch.__file__).resolve().parents[1]
 
 
 class Int8Benchmark(io.ComfyNode):
@@ -115,9 +117,11 @@ class Int8Benchmark(io.ComfyNode):
             bar.update_absolute(round(share * PROGRESS_STEPS))
 
         list(benchmark.run(results, progress))
-        verdict = refusal or judge(results, lambda shape: _is_taken(device, shape))
+        verdict = refusal or judge(results, lambda shape: _is_taken(device, shape), _check_untimed(device, dtype, results))
         shown = [_table(results, index, timed=not refusal) for index in range(len(results.rows))]
-        report, stored = _markdown(verdict, results, timed=not refusal), results.to_json()
+        # A message about NVRTC names torch's folder, and with it perhaps the user.
+        report = _markdown(verdict, results, timed=not refusal).replace(str(PACKAGES), PACKAGES.name)
+        stored = results.to_json()
         panel = {
             **asdict(verdict),
             "machine": tables.heading(results),
@@ -127,6 +131,23 @@ class Int8Benchmark(io.ComfyNode):
             "json": stored,
         }
         return io.NodeOutput(report, stored, ui={"int8_benchmark": [panel]})
+
+
+def _check_untimed(device: torch.device, dtype: str, results: Results) -> dict[str, str]:
+    """The faults of the variants that no table has. Each checks itself at its first call."""
+    q = torch.ones(1, 2, 1024, 128, dtype=DTYPES[dtype], device=device)
+    calls = {
+        "sparsity": lambda: kernel.sparse_attention(q, q, q),
+        "float32": lambda: kernel.attention(q.float(), q.float(), q.float()),
+    }
+    faults = {}
+    for name, call in calls.items():
+        try:
+            call()
+        except kernel.KernelUnavailable as reason:
+            faults[name] = describe(reason)
+        results.notes.append(f"The self-check of {name} {f'failed: {faults[name]}' if name in faults else 'passed.'}")
+    return faults
 
 
 def _is_taken(device: torch.device, shape: Shape) -> bool:

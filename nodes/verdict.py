@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from ..bench.results import Results, Row
-from ..bench.shapes import Shape
+from ..bench.shapes import GROUPS, Shape
 
 # A smaller gain in attention alone is lost in a whole step.
 WORTHWHILE = 1.05
@@ -38,6 +38,10 @@ BACKENDS = {
     "split": "split attention",
 }
 UNHARMED = "Workflows with INT8 Attention still run, and give the stock picture at the stock speed."
+TRY_SPARSITY = (
+    'For video, also set sparsity to "balanced". Random numbers cannot show what that gains: '
+    "the int8_video_against_stock template does."
+)
 SEND_REPORT = 'Press "Copy as Markdown" and send the report to the project\'s issue tracker.'
 
 
@@ -67,12 +71,24 @@ def cannot_run(device: torch.device, reason: str) -> Verdict:
     return Verdict(f"INT8 cannot run here: {cause}", [step, UNHARMED])
 
 
-def judge(results: Results, is_taken: Callable[[Shape], bool]) -> Verdict:
-    """`is_taken` says whether INT8 Attention runs a shape in INT8 with its default settings."""
+def judge(results: Results, is_taken: Callable[[Shape], bool], faults: dict[str, str]) -> Verdict:
+    """`is_taken` says whether INT8 Attention runs a shape in INT8 with its default settings.
+
+    `faults` has the reason for each of "sparsity" and "float32" that failed its self-check.
+    """
     ours = [cell for row in results.rows for cell in row.cells if cell.kind == "ours"]
     if failed := next((cell for cell in ours if cell.status in ("FAIL", "ERROR")), None):
         advice = [f"{failed.name}: {failed.detail}", f"Leave INT8 Attention out for now. {SEND_REPORT}"]
         return Verdict("INT8 failed its check on this card", advice)
+    verdict = _compare(results, is_taken)
+    if "sparsity" not in faults and any(row.shape.name in GROUPS["video"] for row in results.rows):
+        verdict.advice.append(TRY_SPARSITY)
+    if faults:
+        verdict.advice.append(f"The node does without {' and '.join(faults)}, which failed a self-check. {SEND_REPORT}")
+    return verdict
+
+
+def _compare(results: Results, is_taken: Callable[[Shape], bool]) -> Verdict:
     gains = [(row, gain) for row in results.rows if (gain := _gain(row, "int8-fast", results.baseline))]
     if not gains:
         advice = ["Close other programs that use the card, or choose smaller shapes, and run again."]
@@ -82,18 +98,17 @@ def judge(results: Results, is_taken: Callable[[Shape], bool]) -> Verdict:
     faster = [(row, gain) for row, gain in gains if gain >= WORTHWHILE]
     slower = [(row, gain) for row, gain in gains if gain < WORTHWHILE]
     if not faster:
-        advice = [
-            f"Its speed is {_each(slower)}.",
-            "Leave INT8 Attention out for these, or try a video model's shapes.",
-        ]
+        advice = [f"Its speed is {_each(slower)}.", "Leave INT8 Attention out for these, unless you use sparsity."]
         return Verdict(f"INT8 works, but is no faster here than {now}", advice)
 
     low, high = (f"{pick(gain for _, gain in faster):.2f}x" for pick in (min, max))
     span = low if low == high else f"{low} to {high}"
     advice = [f"{_each(faster)}. A whole step gains less, since attention is only part of it."]
     advice += _settings([row for row, _ in faster], results.baseline, is_taken)
-    if slower:
-        advice.append(f"Leave the node out where it gains nothing: {_each(slower)}.")
+    if taken := [(row, gain) for row, gain in slower if is_taken(row.shape)]:
+        advice.append(f"Leave the node out where it gains nothing, or raise min_tokens: {_each(taken)}.")
+    if left := [(row, gain) for row, gain in slower if not is_taken(row.shape)]:
+        advice.append(f"The node leaves these calls alone by itself, since they gain nothing: {_each(left)}.")
     for row, _ in faster:
         peer = row.fastest_peer()
         if peer and (_gain(row, peer[0], "int8-fast") or 0) >= WORTHWHILE:

@@ -1,5 +1,6 @@
 import json
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -29,12 +30,27 @@ def test_the_baseline_is_the_backend_in_use(comfy, monkeypatch):
     monkeypatch.setattr("comfy.model_management.get_torch_device", lambda: torch.device("cpu"))
     monkeypatch.setattr(kernel, "kernel_name", lambda *_: "a path")
     monkeypatch.setattr(kernel, "is_faster", lambda *_, **__: True)
+    monkeypatch.setattr(kernel, "sparse_attention", lambda *_: None)  # float32 fails, since this is the CPU
     monkeypatch.setattr(attention, "optimized_attention", attention.attention_split)
     panel = check_card(comfy)
     assert "split attention, which you use now" in panel["title"]
     assert {row[0]: row[3] for row in panel["tables"][0]["rows"]}["split"] == "1.00x"
     for fact in ("- ComfyUI: ", "- kernel: a path", "- attention in use: split", torch.__version__, "| int8-fast |"):
         assert fact in panel["markdown"]
+    assert "self-check of sparsity passed" in panel["markdown"] and "self-check of float32 failed" in panel["markdown"]
+    assert "does without float32" in panel["advice"][-1]
+
+
+def test_the_report_of_a_broken_install_holds_no_folder(comfy, monkeypatch):
+    kernel = comfy.module("kernel")
+
+    def refuse(*_):
+        raise kernel.KernelUnavailable(f"NVRTC did not load ({Path(torch.__file__).resolve().with_name('nvrtc')})")
+
+    monkeypatch.setattr(kernel, "kernel_name", refuse)
+    monkeypatch.setattr("comfy.model_management.get_torch_device", lambda: torch.device("cuda"))
+    report = check_card(comfy)["markdown"]
+    assert "NVRTC did not load" in report and str(Path(torch.__file__).resolve().parent) not in report
 
 
 @pytest.mark.gpu
@@ -43,6 +59,7 @@ def test_on_a_card_it_gives_a_verdict_and_a_report(comfy):
     assert "PyTorch attention, which you use now" in panel["title"]
     assert [row[-1] for row in panel["tables"][0]["rows"][:3]] == ["PASS"] * 3
     assert torch.cuda.get_device_name() in panel["markdown"]
+    assert {"The self-check of sparsity passed.", "The self-check of float32 passed."} <= set(panel["notes"])
 
 
 def test_every_choice_is_a_shape_and_every_queue_runs(comfy):

@@ -25,8 +25,8 @@ def results(baseline="pytorch", **times_by_shape):
 
 
 def test_it_names_the_gain_the_models_and_the_settings():
-    measured = results(flux=(1, 1.6, 2, 1.5), ltx=(2, 4, 3, 1), sd15=(1, 2, 1, 2))
-    verdict = judge(measured, lambda shape: shape.name == "flux")
+    measured = results(flux=(1, 1.6, 2, 1.5), ltx=(2, 4, 3, 1), sd15=(1, 2, 1, 2), sana=(2, 2, 1, 2))
+    verdict = judge(measured, lambda shape: shape.name in ("flux", "sd15"), {})
     assert verdict.helps and verdict.title == (
         "INT8 attention is 1.50x to 2.00x as fast as PyTorch attention, which you use now, on some models"
     )
@@ -35,11 +35,22 @@ def test_it_names_the_gain_the_models_and_the_settings():
         "2.00x on Flux, 1.50x on LTX.",
         "For LTX, set min_tokens to 1",
         'choose "accurate": 1.25x on Flux.',
-        "gains nothing: 1.00x on SD1.5.",
+        "gains nothing, or raise min_tokens: 1.00x on SD1.5.",
+        "by itself, since they gain nothing: 0.50x on Sana.",
+        'set sparsity to "balanced"',
         "On LTX, SageAttention is faster still.",
     ):
         assert part in advice
     assert "On Flux" not in advice
+
+
+def test_sparsity_is_advised_only_for_video_and_only_if_it_works():
+    def advice(measured, faults):
+        return " ".join(judge(measured, lambda shape: True, faults).advice)
+
+    assert "sparsity" not in advice(results(flux=(1, 2, 3)), {})
+    broken = advice(results(ltx=(1, 2, 3)), {"sparsity": "why"})
+    assert "does without sparsity" in broken and "balanced" not in broken
 
 
 @pytest.mark.parametrize(
@@ -53,7 +64,7 @@ def test_it_names_the_gain_the_models_and_the_settings():
     ],
 )
 def test_the_light_is_green_only_for_a_measured_gain(measured, title):
-    verdict = judge(measured, lambda shape: True)
+    verdict = judge(measured, lambda shape: True, {})
     assert title in verdict.title and verdict.advice and not verdict.helps
 
 
