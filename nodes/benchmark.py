@@ -117,7 +117,9 @@ class Int8Benchmark(io.ComfyNode):
             bar.update_absolute(round(share * PROGRESS_STEPS))
 
         list(benchmark.run(results, progress))
-        verdict = refusal or judge(results, lambda shape: _is_taken(device, shape), _check_untimed(device, dtype, results))
+        verdict = refusal or judge(
+            results, lambda shape: _is_taken(device, shape), _check_untimed(device, dtype, results)
+        )
         shown = [_table(results, index, timed=not refusal) for index in range(len(results.rows))]
         # A message about NVRTC names torch's folder, and with it perhaps the user.
         report = _markdown(verdict, results, timed=not refusal).replace(str(PACKAGES), PACKAGES.name)

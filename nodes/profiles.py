@@ -12,6 +12,9 @@ from .schedules import store
 from .schedules.profile import Profile
 from .schedules.schedule import Schedule, describe
 
+# An empty list would leave the widget without a value, and get ComfyUI's message in place of ours.
+NONE_YET = "(none saved yet)"
+
 
 def _roots() -> dict[str, Path]:
     return {"output": Path(folder_paths.get_output_directory()), "input": Path(folder_paths.get_input_directory())}
@@ -72,7 +75,7 @@ class Int8LoadProfile(io.ComfyNode):
             inputs=[
                 io.Combo.Input(
                     "profile",
-                    options=list(store.files(_roots())),
+                    options=list(store.files(_roots())) or [NONE_YET],
                     tooltip=f"A file in ComfyUI's output/{store.FOLDER} or input/{store.FOLDER} folder.",
                 )
             ],

@@ -75,6 +75,6 @@ def load(roots: dict[str, Path], name: str) -> Profile:
     path = files(roots).get(name)
     if path is None:
         places = " or ".join(f"{label}/{FOLDER}" for label in roots)
-        raise ValueError(f'There is no profile "{name}". Put the file in ComfyUI\'s {places} folder, then refresh.')
+        raise ValueError(f'There is no profile "{name}". Put the file in ComfyUI\'s {places} folder, then press R.')
     with path.open("rb") as file:
         return Profile.from_json(file.read(MAX_BYTES + 1), f'The profile "{name}"')

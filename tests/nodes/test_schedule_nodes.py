@@ -126,6 +126,13 @@ def test_a_profile_survives_a_file_and_a_workflow(comfy, calibration):
     assert comfy.run("Int8Schedule", scales=text) == (profile,)
 
 
+def test_with_no_profile_saved_the_list_still_has_a_value_for_our_message(comfy, monkeypatch):
+    monkeypatch.setattr(comfy.module("nodes.schedules.store"), "files", lambda roots: {})
+    node = comfy.classes["Int8LoadProfile"]
+    (only,) = node.define_schema().inputs[0].options
+    assert "Put the file in ComfyUI's output/int8_profiles" in node.validate_inputs(profile=only)
+
+
 def test_a_missing_profile_and_a_bad_name_are_refused_before_the_run(comfy):
     assert "There is no profile" in comfy.classes["Int8LoadProfile"].validate_inputs(profile="output/gone.json")
     assert "cannot be a file name" in comfy.classes["Int8SaveProfile"].validate_inputs(name="a/b")
