@@ -13,7 +13,7 @@ function totals(groups, name) {
 }
 
 function measured({ error, worst_error, gain, density, sparse_error }) {
-  const pairs = { Error: error, Worst: worst_error, Gain: gain, Density: density, "Sparse error": sparse_error };
+  const pairs = { Error: error, Worst: worst_error, "Gain (bias)": gain, Density: density, "Sparse error": sparse_error };
   const known = Object.entries(pairs).filter(([, value]) => value != null);
   return known.length > 0 && figures(known.map(([name, value]) => [name, percent(value, 2)]));
 }
@@ -47,21 +47,21 @@ export const summary = {
     return {
       title: data.int8_calls ? `${whole(data.int8_share)} of attention's work in INT8` : "Nothing ran in INT8",
       tone,
-      // Warnings come first: what follows them may be below the edge.
+      // The table comes last, since it is the longest and may reach below the edge.
       body: [
         ...notes.slice(0, data.warnings),
         all
           ? element("div", { class: "int8-meter" }, element("i", { style: `width: ${100 * data.int8_share}%` }))
           : note(data.text),
         measured(data),
+        samplers.length > 1 && caption(`Samplers ${samplers.join(", ")}.`),
+        left.length > 0 && caption(`Not counted, since it came from ComfyUI's cache: sampler ${left.join(", ")}.`),
+        ...notes.slice(data.warnings),
         all > 0 &&
           table({
             columns: [`${data.int8_calls.toLocaleString("en")} of ${count(all, "call")} in INT8`, "Work", "Calls"],
             rows,
           }),
-        samplers.length > 1 && caption(`Samplers ${samplers.join(", ")}.`),
-        left.length > 0 && caption(`Not counted, since it came from ComfyUI's cache: sampler ${left.join(", ")}.`),
-        ...notes.slice(data.warnings),
       ],
     };
   },
