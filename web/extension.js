@@ -44,7 +44,7 @@ function idsByNode(graph, path = "", found = new Map()) {
 function refresh() {
   const workflow = shownWorkflow();
   for (const [node, ids] of idsByNode(rootGraph())) {
-    panels.get(node).show(ledger.view(workflow, ids));
+    panels.get(node).show(ledger.view(workflow, ids, node.comfyClass));
     if (node.graph === app.canvas.graph) panels.get(node).takeOver(node.id);
   }
 }

@@ -46,7 +46,8 @@ export class Ledger {
   }
 
   queued(id, workflow, nodes, errors) {
-    const prompt = Object.assign(this.#find(id), { workflow, signatures: signatures(nodes) });
+    const types = Object.fromEntries(Object.entries(nodes).map(([node, { class_type }]) => [node, class_type]));
+    const prompt = Object.assign(this.#find(id), { workflow, types, signatures: signatures(nodes) });
     Object.assign(prompt.errors, errors);
     this.#replay(prompt);
   }
@@ -56,7 +57,6 @@ export class Ledger {
     this.stopAll();
     prompt.status = "running";
     this.prompts = [...this.prompts.filter((other) => other !== prompt), prompt];
-    this.#forgetOld();
   }
 
   cached(id, nodes) {
@@ -93,30 +93,34 @@ export class Ledger {
   }
 
   // What a node shows. It has several `ids` if its subgraph is used more than once.
-  view(workflow, ids) {
+  view(workflow, ids, type) {
     const own = this.prompts.filter((prompt) => prompt.workflow === workflow);
-    const error = ids.map((id) => own.at(-1)?.errors[id]).find(Boolean);
+    // An id can pass to a node of another type, as when the edits that gave it out are lost.
+    const idsIn = (prompt) => ids.filter((id) => prompt?.types[id] === type);
+    const last = own.at(-1);
+    const [error] = idsIn(last).flatMap((id) => last.errors[id] ?? []);
     if (error) return { error, results: [] };
 
     const begun = own.filter((prompt) => prompt.status !== "queued");
     const latest = begun.find((prompt) => prompt.status === "running") ?? begun.at(-1);
-    const isOwn = (result) => ids.includes(result.node);
-    const prompt = begun.findLast((each) => each.results.some(isOwn));
-    if (!prompt) return { results: [], idle: latest?.status === "done" && ids.some((id) => id in latest.signatures) };
-    const results = prompt.results.filter(isOwn);
+    const resultsIn = (prompt) => prompt.results.filter((result) => idsIn(prompt).includes(result.node));
+    const prompt = begun.findLast((each) => resultsIn(each).length);
+    if (!prompt) return { results: [], idle: latest?.status === "done" && idsIn(latest).length > 0 };
+    const results = resultsIn(prompt);
     return { results, label: labelOf(prompt, latest, results), running: prompt.status === "running" };
   }
 
   #find(id) {
-    let prompt = this.prompts.find((each) => each.id === id);
-    if (!prompt)
-      this.prompts.push((prompt = { id, status: "queued", signatures: {}, cached: [], results: [], errors: {} }));
-    return prompt;
+    const known = this.prompts.find((each) => each.id === id);
+    if (known) return known;
+    this.#forgetOld();
+    this.prompts.push({ id, status: "queued", signatures: {}, cached: [], results: [], errors: {} });
+    return this.prompts.at(-1);
   }
 
   #file(prompt, result) {
     const others = prompt.results.filter(({ node, source }) => node !== result.node || source !== result.source);
-    prompt.results = [...others, { ...result, origin: result.origin ?? prompt.id }];
+    prompt.results = [...others, result];
   }
 
   // A cached sampler sends nothing, so its results are taken from the last prompt that had it with the same inputs.

@@ -10,18 +10,31 @@ const left = JSON.parse(sessionStorage.getItem(STORAGE_KEY)) ?? { tabs: {}, prom
 sessionStorage.removeItem(STORAGE_KEY);
 export const ledger = new Ledger(left.prompts);
 
+// By a tab's undo history, which ends when the tab is closed, as its unsaved edits do.
 const tabNames = new WeakMap();
 const tabs = () => app.extensionManager.workflow;
 const newName = () => Math.random().toString(36).slice(2);
+const namedTabs = () => tabs().openWorkflows.filter((tab) => tabNames.has(tab.changeTracker));
 
 // Copies of a file share a graph id, and a tab can be loaded with another graph, so it takes both to name a workflow.
 function nameOf(tab, graphId) {
-  if (!tab) return graphId;
-  if (!tabNames.has(tab)) {
-    tabNames.set(tab, left.tabs[tab.path] ?? newName());
+  if (!tab?.changeTracker) return graphId;
+  if (!tabNames.has(tab.changeTracker)) {
+    tabNames.set(tab.changeTracker, left.tabs[tab.path] ?? newName());
     delete left.tabs[tab.path];
   }
-  return `${tabNames.get(tab)}/${graphId}`;
+  return `${tabNames.get(tab.changeTracker)}/${graphId}`;
+}
+
+// A file or a template that is opened again takes the tab that has its name, and is a new workflow there.
+function watchImports() {
+  const loadGraphData = app.loadGraphData;
+  app.loadGraphData = async function (...parameters) {
+    const taken = typeof parameters[3] === "string" ? namedTabs() : []; // undo and a change of tab pass the tab itself
+    const result = await loadGraphData.apply(this, parameters);
+    if (taken.includes(tabs().activeWorkflow)) tabNames.delete(tabs().activeWorkflow.changeTracker);
+    return result;
+  };
 }
 
 export const rootGraph = () => app.rootGraph ?? app.graph;
@@ -50,7 +63,7 @@ function watchQueue(changed) {
       return response;
     } catch (error) {
       const id = newName();
-      ledger.queued(id, workflow, {}, refusals(error?.response));
+      ledger.queued(id, workflow, prompt.output, refusals(error?.response));
       ledger.ended(id, "stopped");
       throw error;
     } finally {
@@ -60,8 +73,8 @@ function watchQueue(changed) {
 }
 
 function saveForReload() {
-  const named = tabs().openWorkflows.filter((tab) => tabNames.has(tab));
-  const names = { ...left.tabs, ...Object.fromEntries(named.map((tab) => [tab.path, tabNames.get(tab)])) };
+  const named = namedTabs().map((tab) => [tab.path, tabNames.get(tab.changeTracker)]);
+  const names = { ...left.tabs, ...Object.fromEntries(named) };
   // The storage is small, and results make up nearly all of it: the oldest go until the rest fit.
   for (let count = ledger.prompts.length; count; count >>= 1) {
     try {
@@ -107,6 +120,7 @@ export function listen(views, changed) {
     });
   }
   watchQueue(changed);
+  watchImports();
   stopWhatEndedMeanwhile();
   window.addEventListener("pagehide", saveForReload);
 }

@@ -60,6 +60,16 @@ class Editor:
         self.page.locator(".workflow-tab", has_text=name).click()
         self.page.wait_for_function("name => app.extensionManager.workflow.activeWorkflow.filename === name", arg=name)
 
+    def close_and_open(self, name):
+        """Closes the shown tab without saving, and opens the saved workflow from the side bar."""
+        self.page.evaluate("void app.extensionManager.command.execute('Workspace.CloseWorkflow')")
+        self.page.get_by_role("button", name="Close anyway").click()
+        expect(self.page.locator(".workflow-tab", has_text=name)).to_have_count(0)
+        self.command("Workspace.ToggleSidebarTab.workflows")
+        self.page.get_by_text(name).click()
+        self.page.wait_for_function("name => app.extensionManager.workflow.activeWorkflow.filename === name", arg=name)
+        self.command("Workspace.ToggleSidebarTab.workflows")
+
     def command(self, name):
         self.page.evaluate("async (name) => void (await app.extensionManager.command.execute(name))", name)
 

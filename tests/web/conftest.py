@@ -1,4 +1,7 @@
+import json
+
 import pytest
+from host.comfyui import ROOT
 from host.server import serve
 
 
@@ -14,6 +17,17 @@ def browser():
             pytest.skip("needs Chromium: install it, or run `playwright install chromium`")
         yield chromium
         chromium.close()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def model_files(server_base):
+    """Validation and the template browser only ask that a model file exists."""
+    for workflow in (ROOT / "workflows").glob("*.json"):
+        for node in json.loads(workflow.read_text("utf-8"))["nodes"]:
+            for model in node["properties"].get("models", []):
+                path = server_base / "models" / model["directory"] / model["name"]
+                path.parent.mkdir(exist_ok=True)
+                path.touch()
 
 
 @pytest.fixture(scope="session")

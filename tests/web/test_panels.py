@@ -10,11 +10,15 @@ import pytest
 
 pytest.importorskip("playwright", reason="the browser tests need playwright")
 
+from host.comfyui import ROOT
 from host.editor import Editor, expect
 
 NUMBERS = itertools.count(1000)
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
-WINDOWS = ["pinned-canvas", "pinned-vue", "newer-canvas", "newer-vue"]
+# Enough for what does not depend on the pairing. First, since pytest shares a window by its place in the list.
+ONE_OF_EACH = ["pinned-canvas", "newer-vue"]
+WINDOWS = [*ONE_OF_EACH, "pinned-vue", "newer-canvas"]
+in_two_windows = pytest.mark.parametrize("window", ONE_OF_EACH, indirect=True)
 TIMED = ("summary", "steps", "int8_report")
 
 
@@ -78,9 +82,9 @@ def expect_steps(editor, steps, label=""):
     expect_labels(editor, label)
 
 
-def expect_empty(editor):
+def expect_empty(editor, names=TIMED):
     editor.page.wait_for_timeout(400)  # time for a wrong result to appear
-    for name in TIMED:
+    for name in names:
         expect(editor.panel(name).locator(".int8-hint")).to_be_visible()
 
 
@@ -111,27 +115,62 @@ def test_a_result_stays_with_its_workflow_through_tabs_undo_cache_and_reload(edi
     editor.switch_to(editor.tab)
     expect_steps(editor, 5)
 
-    editor.page.wait_for_timeout(800)  # the editor saves its draft after a pause
-    editor.open()
-    expect_steps(editor, 5, "Earlier run")
+    if editor.name in ONE_OF_EACH:
+        editor.set(graph.sampler, steps=6)
+        editor.remember()
+        with held(editor):
+            editor.page.wait_for_timeout(800)  # the editor saves its draft after a pause
+            editor.open()
+            expect_labels(editor, "Running", ["steps"])
+            expect_labels(editor, "Earlier run", ["summary", "int8_report"])
+            expect(editor.panel("int8_report").locator(".int8-bar")).to_have_count(5)
+        expect_steps(editor, 6)
+        editor.set(graph.sampler, steps=5)  # from before the reload, and only the newer server's cache keeps it
     editor.run()
+    if editor.name == "pinned-canvas":
+        expect_steps(editor, 5)
+        editor.run()
     expect_steps(editor, 5, "Replayed")
     report = editor.panel("int8_report")
     assert json.loads(editor.copied(report, "Copy as JSON"))["runs"][-1]["replayed"]
     assert "replayed from ComfyUI's cache" in editor.copied(report, "Copy as Markdown")
 
-    editor.set(graph.sampler, steps=4)  # not the latest that was sampled, and only the newer server's cache keeps it
-    editor.run()
-    expect_steps(editor, 4, "Replayed" if "newer" in editor.name else "")
 
-    if editor.name in ("pinned-canvas", "newer-vue"):  # a reload is slow, and this part does not depend on the renderer
-        editor.set(graph.sampler, steps=6)
+@in_two_windows
+def test_a_workflow_that_is_opened_again_has_no_results(editor):
+    def run_an_edit(steps):
+        editor.set(graph.sampler, steps=steps)
         editor.remember()
-        with held(editor):
-            editor.page.wait_for_timeout(800)
-            editor.open()
-            expect_labels(editor, "Running", ["steps"])
-        expect_steps(editor, 6)
+        editor.run()
+        expect_steps(editor, steps)
+
+    graph = timed_graph(editor)
+    name = f"kept{next(NUMBERS)}"
+    saved = editor.save(name)
+    run_an_edit(2)
+    editor.close_and_open(name)
+    expect_empty(editor)
+
+    editor.load(saved, f"imported-{name}")
+    run_an_edit(3)
+    editor.load(saved, f"imported-{name}")
+    expect_empty(editor)
+
+
+@in_two_windows
+def test_a_node_does_not_inherit_the_result_of_another_type_with_its_id(editor):
+    schedule = editor.add("Int8Schedule", 200, 200)
+    editor.add("PreviewAny", 0, 2400, source=(schedule, 0))
+    editor.run()
+    expect(editor.panel("int8_schedule")).to_contain_text("Constant 1")
+    editor.page.evaluate(
+        """id => {
+            app.graph.remove(app.graph.getNodeById(id));
+            app.graph.add(Object.assign(LiteGraph.createNode("Int8StepTimer"), { id, pos: [200, 200] }));
+        }""",
+        schedule,
+    )
+    expect_empty(editor, ["steps"])
 
 
 def test_several_samplers_then_a_cancelled_and_a_refused_run(editor):
@@ -143,7 +182,7 @@ def test_several_samplers_then_a_cancelled_and_a_refused_run(editor):
     editor.run()
 
     steps, curve, compare = map(editor.panel, ("steps", "int8_schedule", "int8_compare"))
-    expect(editor.panel("summary")).to_contain_text(re.compile("82% of attention's work.*Error.*14 of 28 calls"))
+    expect(editor.panel("summary")).to_contain_text(re.compile("82% of attention's work.*Error.*Gain.*14 of 28 calls"))
     for sampler, count in ((second, 3), (graph.sampler, 4)):
         steps.get_by_role("button", name=f"Sampler #{sampler}").click()
         expect(steps.locator(".int8-bar")).to_have_count(count)
@@ -196,7 +235,7 @@ def test_a_panel_follows_size_and_theme_and_text_stays_text(editor):
         """async ([node, data]) => {
             const { ledger, shownWorkflow } = await import("/extensions/int8-attention/session.js");
             const id = shownWorkflow();
-            ledger.queued(id, id, {}, {});
+            ledger.queued(id, id, { [node]: { class_type: "Int8Benchmark" } }, {});
             ledger.output(id, String(node), data);
             ledger.ended(id, "done");
         }""",
@@ -209,9 +248,9 @@ def test_a_panel_follows_size_and_theme_and_text_stays_text(editor):
     before = panel.bounding_box()
     editor.drag_corner(node, 80, 120)
     editor.page.wait_for_function(
-        "([panel, height]) => panel.offsetHeight > height + 60", arg=[panel.element_handle(), before["height"]]
+        "([panel, old]) => panel.offsetHeight > old.height + 60 && Math.abs(panel.offsetWidth - old.width - 80) < 12",
+        arg=[panel.element_handle(), before],
     )
-    assert panel.bounding_box()["width"] == pytest.approx(before["width"] + 80, abs=12)
 
     def contrast():
         """The text's brightness less the background's, whatever notation the theme uses."""
@@ -232,3 +271,20 @@ def test_a_panel_follows_size_and_theme_and_text_stays_text(editor):
     editor.page.evaluate("app.extensionManager.setting.set('Comfy.ColorPalette', 'light')")
     expect(editor.page.locator(".dark-theme")).to_have_count(0)
     assert contrast() < -150
+
+
+@in_two_windows
+def test_the_template_browser_lists_each_and_opens_it_readably(editor):
+    editor.page.set_viewport_size({"width": 1366, "height": 768})
+    editor.page.get_by_role("button", name="Templates").first.click()
+    dialog = editor.page.get_by_role("dialog")
+    dialog.get_by_text("int8-attention", exact=True).first.click()
+    for path in sorted((ROOT / "workflows").glob("*.json")):
+        dialog.get_by_text(path.stem, exact=True).evaluate("title => title.scrollIntoView({block: 'end'})")
+        expect(dialog.locator(f"img[alt={path.stem}]").first).to_have_js_property("naturalWidth", 512)
+    dialog.get_by_text("int8_ltx2").click()
+    expect(editor.page.get_by_role("heading", name="LTX-2 with INT8 attention")).to_be_in_viewport(ratio=0.9)
+    editor.page.wait_for_timeout(500)  # time for the editor to fit the view after all
+    assert editor.page.evaluate("app.canvas.ds.scale") == pytest.approx(0.8)
+    assert "int8_template" not in editor.export()[0]["extra"]
+    editor.page.set_viewport_size({"width": 1600, "height": 900})

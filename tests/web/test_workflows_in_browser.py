@@ -31,16 +31,6 @@ STAND_INS = {
 }
 
 
-@pytest.fixture(scope="module", autouse=True)
-def model_files(server):
-    """Validation and the template browser only ask that a model file exists."""
-    for workflow in WORKFLOWS.values():
-        for model in (model for node in workflow["nodes"] for model in node["properties"].get("models", [])):
-            path = server.base / "models" / model["directory"] / model["name"]
-            path.parent.mkdir(exist_ok=True)
-            path.touch()
-
-
 @pytest.fixture(scope="module")
 def editor(browser, server):
     editor = Editor(browser, server)
@@ -67,23 +57,6 @@ def run_tiny(editor, name):
     shown = {prompt[node]["class_type"]: output for node, output in outputs.items()}
     assert (shown.get("SaveImage") or shown["SaveVideo"])["images"]
     return shown
-
-
-@pytest.mark.parametrize("front_end", ["server", "newer_server"])
-def test_the_template_browser_lists_each_and_opens_it_readably(browser, request, front_end):
-    editor = Editor(browser, request.getfixturevalue(front_end), width=1366, height=768)
-    editor.page.get_by_role("button", name="Templates").first.click()
-    dialog = editor.page.get_by_role("dialog")
-    dialog.get_by_text("int8-attention", exact=True).first.click()
-    for name in WORKFLOWS:
-        dialog.get_by_text(name, exact=True).evaluate("title => title.scrollIntoView({block: 'end'})")
-        expect(dialog.locator(f"img[alt={name}]").first).to_have_js_property("naturalWidth", 512)
-    dialog.get_by_text("int8_ltx2").click()
-    expect(editor.page.get_by_role("heading", name="LTX-2 with INT8 attention")).to_be_in_viewport(ratio=0.9)
-    editor.page.wait_for_timeout(500)  # time for the editor to fit the view after all
-    assert editor.page.evaluate("app.canvas.ds.scale") == pytest.approx(0.8)
-    assert "int8_template" not in editor.export()[0]["extra"] and editor.errors == []
-    editor.context.close()
 
 
 @pytest.mark.parametrize("name", WITH_MODELS)
