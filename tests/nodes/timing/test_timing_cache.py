@@ -2,9 +2,10 @@
 
 import itertools
 import json
+from types import SimpleNamespace
 
 import pytest
-from host.server import serve, wait_for
+from host.server import wait_for
 
 PROMPTS = itertools.count()
 
@@ -116,15 +117,42 @@ def test_an_interrupted_run_leaves_nothing_behind(server, graph):
     assert run["fresh"] and len(run["step_ms"]) == 5
 
 
-def test_the_lru_cache_brings_back_an_earlier_seed(server_base, graph):
-    with serve(server_base, "--cache-lru", "50") as server:
-        first = measure(server, graph)
-        measure(server, graph | {"sampler": sampler(seed=1)})
-        back = measure(server, graph | {"report": report(baseline_latent=("sampler", 0))})
+@pytest.fixture
+def with_cache(comfy, graph, monkeypatch):
+    """Makes ComfyUI's executor in this process, since a server for each kind of cache is slow to start."""
+    import execution
+    from host import stand_in_nodes
+
+    for name, stand_in in stand_in_nodes.NODE_CLASS_MAPPINGS.items():
+        monkeypatch.setitem(comfy.classes, name, stand_in)
+    monkeypatch.setattr(comfy, "last_node_id", None, raising=False)
+    graph |= {"loader": node("StandInModel", family="kontext"), "text": node("StandInPrompt", family="kontext")}
+    graph["empty"]["class_type"] = "EmptyLatentImage"  # the extra nodes are not loaded here
+
+    def make(kind):
+        sizes = {"lru": 50, "ram": 0, "ram_inactive": 0}
+        executor = execution.PromptExecutor(comfy, execution.CacheType[kind], sizes)
+
+        def run(prompt):
+            prompt_id = f"{kind}-{next(PROMPTS)}"
+            executor.execute(json.loads(json.dumps(prompt)), prompt_id, {}, ["report"])
+            assert executor.success, executor.status_messages[-1]
+            return prompt_id, executor.history_result["outputs"]
+
+        return SimpleNamespace(run=run)
+
+    return make
+
+
+def test_the_lru_cache_brings_back_an_earlier_seed(with_cache, graph):
+    server = with_cache("LRU")
+    first = measure(server, graph)
+    measure(server, graph | {"sampler": sampler(seed=1)})
+    back = measure(server, graph | {"report": report(baseline_latent=("sampler", 0))})
     assert back["replayed"] and (back["seed"], back["step_ms"]) == (0, first["step_ms"])
 
 
-def test_without_a_cache_every_queue_measures(server_base, graph):
-    with serve(server_base, "--cache-none") as server:
-        first, second = measure(server, graph), measure(server, graph)
+def test_without_a_cache_every_queue_measures(with_cache, graph):
+    server = with_cache("NONE")
+    first, second = measure(server, graph), measure(server, graph)
     assert first["fresh"] and second["fresh"] and not second["replayed"]
