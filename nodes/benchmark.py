@@ -137,7 +137,7 @@ class Int8Benchmark(io.ComfyNode):
 
 def _check_untimed(device: torch.device, dtype: str, results: Results) -> dict[str, str]:
     """The faults of the variants that no table has. Each checks itself at its first call."""
-    q = torch.ones(1, 2, 1024, 128, dtype=DTYPES[dtype], device=device)
+    q = torch.randn(1, 2, 1024, 128, dtype=DTYPES[dtype], device=device)
     calls = {
         "sparsity": lambda: kernel.sparse_attention(q, q, q),
         "float32": lambda: kernel.attention(q.float(), q.float(), q.float()),
