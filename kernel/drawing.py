@@ -2,7 +2,8 @@
 
 Drawing with chance p and weighting by 1 / p adds a relative variance of need * (1 / p - 1). The fewest tiles buy the
 least variance, over all heads and blocks together, where p is one gain times the root of the need, up to 1. A tile then
-adds p * (1 - p) / gain^2, so with a gain of sqrt(tiles) / (2 * tolerance) the sum cannot pass the tolerance's square.
+adds p * (1 - p) / gain^2. So the gain is sqrt(tiles) / (EVEN_SPENDING * tolerance), and more for a block of queries
+whose variance would still be too large. One tile errs by at most 1 / gain, which is kept within the tolerance too.
 """
 
 from __future__ import annotations
@@ -21,9 +22,6 @@ from .shared import (
     LEVELS_PER_OCTAVE,
     MOST_LEVELS,
     MOST_LOG_GAIN,
-    SEEDS_PER_RUN,
-    STEP_PER_BLOCK,
-    STEP_PER_SEED,
     TINY,
     WORST_ROW_SLACK,
 )
@@ -57,7 +55,7 @@ def chances(needs: Tensor, tolerance: float, density: float | None) -> Tensor:
         return (gain * roots).clamp(max=1).where(alive, 0).scatter(1, needs.argmax(1, keepdim=True), 1)
 
     if density is None:
-        gain = living.sqrt() / (EVEN_SPENDING * tolerance)
+        gain = (living.sqrt() / EVEN_SPENDING).clamp(min=1) / tolerance
         variance = (needs * (1 / at(gain).clamp(min=TINY) - 1)).where(alive, 0).sum(1, keepdim=True)
         gain = gain * (variance / (WORST_ROW_SLACK * tolerance**2)).nan_to_num(1).clamp(min=1)
         return at(gain.where(known & (at(gain).sum(1, keepdim=True) <= DENSE_FROM * living), torch.inf))
@@ -71,20 +69,19 @@ def chances(needs: Tensor, tolerance: float, density: float | None) -> Tensor:
 
 
 def random_numbers(seed: int, head: int, blocks: int, tiles: int, device: torch.device) -> Tensor:
-    """Uniform in [0, 1), and spread evenly over runs of tiles, blocks of queries and seeds, so that errors cancel.
+    """Uniform in [0, 1), and spread evenly over every run of tiles, so that their errors cancel.
 
     A tile's number does not depend on any chance, so like inputs, such as CFG's two prompts, get like draws.
     """
-    run, place = divmod(seed, SEEDS_PER_RUN)
-    key = _mix(_mix(_mix(torch.full((), run & _WORD, device=device)) + (run >> 32)) + head)
+    key = _mix(_mix(_mix(torch.full((), seed & _WORD, device=device)) + (seed >> 32)) + head)
+    key = _mix(key + torch.arange(blocks, device=device)[:, None])
     tile = torch.arange(tiles, device=device)
     x = (sum((tile >> bit & 1) << 31 - bit for bit in range(16)) + key) & _WORD
     for step in range(1, 5):
         # An even factor lets a bit depend only on those below it. In two parts, the product fits 63 bits.
         factor = _mix(key + step) & ~1
         x = x ^ (x * (factor & 0xFFFF) + ((x * (factor >> 16) & 0xFFFF) << 16)) & _WORD
-    shift = torch.arange(blocks, device=device)[:, None] * STEP_PER_BLOCK + place * STEP_PER_SEED
-    return (((x + shift) & _WORD) >> 8) / 2**24
+    return (x >> 8) / 2**24
 
 
 def _mix(x: Tensor) -> Tensor:

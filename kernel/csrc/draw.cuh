@@ -9,19 +9,18 @@ __device__ inline u32 mix(u32 x) {
     return x ^ x >> 16;
 }
 
-// Uniform in [0, 1), and spread evenly over runs of tiles, of blocks of queries and of seeds.
+// Uniform in [0, 1), and spread evenly over every run of tiles.
 struct RandomNumbers {
-    u32 key, shift;
+    u32 key;
 
     __device__ RandomNumbers(u64 seed, u32 head, u32 block)
-        : key(mix(mix(mix(u32(seed / kSeedsPerRun)) + u32(seed / kSeedsPerRun >> 32)) + head)),
-          shift(block * kStepPerBlock + u32(seed % kSeedsPerRun) * kStepPerSeed) {}
+        : key(mix(mix(mix(mix(u32(seed)) + u32(seed >> 32)) + head) + block)) {}
 
     // Each round lets a bit depend only on the bits below it.
     __device__ float operator[](int tile) const {
         u32 x = __brev(tile) + key;
         UNROLL for (int round = 1; round <= 4; ++round) x ^= x * (mix(key + round) & ~1u);
-        return float((x + shift) >> 8) * 0x1p-24f;
+        return float(x >> 8) * 0x1p-24f;
     }
 };
 
@@ -46,7 +45,7 @@ struct Chances {
         if (density > 0.0f) {
             find_gain(density * alive, reciprocal(root(top) + floor));
         } else {
-            gain = root(alive) * reciprocal(kEvenSpending * tolerance);
+            gain = fmaxf(root(alive) * (1 / kEvenSpending), 1.0f) * reciprocal(tolerance);
             gain *= fmaxf(variance() * reciprocal(kWorstRowSlack * tolerance * tolerance), 1.0f);
             if (!known || drawn() > kDenseFrom * alive) gain = infinity();
         }

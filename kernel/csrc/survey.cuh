@@ -2,7 +2,8 @@
 //
 //   need = weight^2 * (the tile's energy + |out - V's mean|^2) / |out|^2
 //
-// A first pass estimates each row's total weight and its output, and a second the needs. A warp takes 32 rows.
+// A first pass estimates each row's total weight and its output, and a second the needs, unless the first has
+// shown that every tile will be drawn. A warp takes 32 rows.
 #pragma once
 
 #include "mma.cuh"
@@ -12,18 +13,21 @@ constexpr int kRows = 4;  // per thread: two slabs, and two rows of each
 
 // Over the live tiles of a head.
 struct HeadSummary {
-    float top_mass = -kFloatMax, typical_scale;
+    float top_mass = -kFloatMax, least_energy = kFloatMax, alive = 0.0f, typical_scale;
 
     __device__ HeadSummary(const Summary* all, int tiles) {
-        float log_scales = 0.0f, alive = 0.0f;
+        float log_scales = 0.0f;
 #pragma unroll 8
         for (int tile = threadIdx.x % 32; tile < tiles; tile += 32) {
             const TileSummary summary = summary_of(all, tile);
             top_mass = fmaxf(top_mass, summary.log_mass);
-            if (summary.log_mass > -infinity()) log_scales += fast_log2(summary.k_scale), alive += 1.0f;
+            if (summary.log_mass > -infinity()) {
+                log_scales += fast_log2(summary.k_scale), alive += 1.0f;
+                least_energy = fminf(least_energy, summary.energy);
+            }
         }
-        top_mass = lanes_max<32>(top_mass);
-        typical_scale = fast_exp2(lanes_sum<32>(log_scales) * reciprocal(fmaxf(lanes_sum<32>(alive), 1.0f)));
+        top_mass = lanes_max<32>(top_mass), least_energy = -lanes_max<32>(-least_energy), alive = lanes_sum<32>(alive);
+        typical_scale = fast_exp2(lanes_sum<32>(log_scales) * reciprocal(fmaxf(alive, 1.0f)));
     }
 };
 
@@ -109,6 +113,7 @@ struct Summaries {
 struct RowEstimates {
     float per_weight[kRows];  // 1 / (total weight * |out|)
     float away[kRows];        // |out - V's mean|^2
+    float least_weight = kFloatMax;  // of the first row's live tiles
 
     __device__ RowEstimates(const SurveyRows& rows, const Summaries& summaries, const Head& record) {
         float sketch[2][kSketchDim / 2] = {}, total[kRows] = {}, noise[kRows] = {};
@@ -119,6 +124,9 @@ struct RowEstimates {
             float weight[kRows][2], largest = 0.0f;
             TileSummary tiles[2];
             rows.weigh(weight, tiles, summary);
+            UNROLL for (int t = 0; t < 2; ++t) {
+                if (tiles[t].log_mass > -infinity()) least_weight = fminf(least_weight, weight[0][t]);
+            }
             UNROLL for (int r = 0; r < kRows; ++r) {
                 largest = fmaxf(largest, fmaxf(weight[r][0], weight[r][1]) * per_unit[r]);
             }
@@ -156,6 +164,13 @@ struct RowEstimates {
             away[r] = lanes_sum<4>(away[r]);
             per_weight[r] = per_unit[r] * per_total * rsqrtf(lanes_sum<4>(size));
         }
+        least_weight = -lanes_max<4>(-least_weight);
+    }
+
+    // Whether the first row alone gives every tile a chance at which the block goes dense.
+    __device__ bool needs_all(const HeadSummary& head, float tolerance) const {
+        const float least_root = least_weight * per_weight[0] * __fsqrt_rz(head.least_energy * head.alive);
+        return least_root > kDenseFrom * kEvenSpending * tolerance;
     }
 };
 
@@ -167,10 +182,13 @@ __device__ inline void survey(const Buffers& buffers, const Problem& problem, co
         needs[tile] = summary_of(all, tile).log_mass > -infinity() ? 0.0f : -1.0f;
     }
     const QueryTile& queries = query_tiles(buffers, problem, item.query_head)[first_row / kQueryTile];
-    const SurveyRows rows(queries, first_row % kQueryTile, HeadSummary(all, problem.key_tiles));
+    const HeadSummary head(all, problem.key_tiles);
+    const SurveyRows rows(queries, first_row % kQueryTile, head);
     __shared__ Summary smem[2][kSummariesPerLoad];
     const Summaries stream{all, count, smem};
     const RowEstimates estimates(rows, stream, head_record(buffers, item.head));
+    // Needs that are all 0 are drawn as unknown ones, which is densely.
+    if (__syncthreads_or(buffers.fixed_density == 0.0f && estimates.needs_all(head, buffers.tolerance))) return;
     stream.for_each([&](const Summary& summary, int number) {
         float weight[kRows][2], need[2] = {};
         TileSummary tiles[2];

@@ -62,6 +62,7 @@ def test_gaussian_input_goes_dense(engine, dim):
     inputs = engine.inputs(1, 2, 300, TOKENS, dim)
     out, density = engine.sparse(*inputs, tolerance=kernel.TOLERANCES["aggressive"], return_density=True)
     assert (density == 1).all() and torch.equal(out, engine(*inputs))
+    assert check(engine, *inputs, tolerance=0.5)[1].max() < 0.8
 
 
 @all_engines
@@ -124,7 +125,7 @@ def test_other_calls_run_dense(engine):
 def test_random_numbers_are_uniform_and_spread_evenly():
     numbers = torch.stack([drawing.random_numbers(seed, 3, 40, 64, torch.device("cpu")) for seed in range(1024)])
     drawn = (numbers < 0.25).float()
-    assert (drawn.mean(0) - 0.25).abs().max() < 0.02
+    assert (drawn.mean(0) - 0.25).abs().max() < 0.06
     assert (drawn.unflatten(2, (-1, 16)).sum(3) == 4).all()
 
 
