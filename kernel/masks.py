@@ -33,6 +33,11 @@ def is_dense(mask: Tensor, group: int, causal: bool) -> bool:
     return mask.shape[2] > 1 or (group > 1 and mask.shape[1] > 1) or (causal and mask.dtype != torch.bool)
 
 
+def runs_dense(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> bool:
+    """`is_dense` for a call's own tensors."""
+    return mask is not None and is_dense(compact(mask), q.shape[1] // max(k.shape[1], 1), causal)
+
+
 def live_keys(mask: Tensor, group: int, causal: bool) -> Tensor:
     """True where some query attends to the key: [batch or 1, key heads or 1, 1, keys or 1] from a compact mask."""
     if mask.dtype != torch.bool:

@@ -13,6 +13,7 @@ from ._ops import add_op_namespace_prefix
 from .dispatch import attention
 from .errors import AttentionError, KernelUnavailable
 from .exact import token_major_like
+from .masks import runs_dense
 from .speed_rule import is_faster
 
 # Not looked up in torch.nn.functional, where a program may have put the function below.
@@ -87,9 +88,8 @@ def _faster_of_the_two(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None, enable_gqa: bool
 ) -> Tensor:
     batch, heads, queries, head_dim = q.shape
-    dense_mask = mask is not None and mask.dim() > 1 and mask.shape[-2] > 1 and mask.stride(-2) != 0
     try:
-        if is_faster(q.device, batch, heads, queries, k.shape[2], head_dim, "fast", dense_mask):
+        if is_faster(q.device, batch, heads, queries, k.shape[2], head_dim, "fast", runs_dense(q, k, mask, causal)):
             return attention(q, k, v, mask, scale=scale, causal=causal)
     except KernelUnavailable as reason:
         _warn_once(str(reason))

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ..masks import runs_dense
+
 Shape = tuple[int, int, int, int, int]  # batch, heads, queries, keys, head dim
 
 
@@ -30,4 +32,4 @@ class Call(NamedTuple):
 
     @property
     def has_dense_mask(self) -> bool:
-        return self.mask is not None and self.mask.ndim > 1 and self.mask.shape[-2] > 1
+        return runs_dense(self.q, self.k, self.mask, self.causal)

@@ -37,7 +37,7 @@ class Engine:
 
     def fit(self, call: Call) -> Fit:
         q, k, v, mask = call[:4]
-        masking = None if mask is None else (mask.shape, mask.dtype)
+        masking = None if mask is None else (mask.shape, mask.stride(), mask.dtype)
         key = (
             q.shape,
             k.shape,

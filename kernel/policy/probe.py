@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 
 from .. import masks
 from ..exact import exact_attention
+from ..sdpa import torch_attention
 from .call import Call
 
 ROWS = 64
@@ -68,7 +68,7 @@ def unquantized(sample: Call) -> Tensor:
     if mask is not None:
         mask = mask.expand(-1, -1, -1, k.shape[2]).contiguous()
     with sdpa_kernel(BACKENDS, set_priority=True):
-        result = scaled_dot_product_attention(q.reshape(batch, key_heads, -1, dim), k, v, mask, scale=scale)
+        result = torch_attention(q.reshape(batch, key_heads, -1, dim), k, v, mask, scale=scale)
     return result.reshape(q.shape).float()
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
+from ..sdpa import as_autocast_would, torch_attention
 from .call import Call
 from .route import Declined
 
@@ -24,14 +24,14 @@ class SdpaTakeover(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func is scaled_dot_product_attention:
+        if func is torch_attention:
             return self._answer(args, kwargs or {})
         return func(*args, **(kwargs or {}))
 
     @torch.compiler.disable  # a trace would freeze the policy's decisions
     def _answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         answer = self._attend(sdpa_call(*args, **kwargs))
-        return scaled_dot_product_attention(*args, **kwargs) if isinstance(answer, Declined) else answer
+        return torch_attention(*args, **kwargs) if isinstance(answer, Declined) else answer
 
 
 def sdpa_call(
@@ -44,4 +44,4 @@ def sdpa_call(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Call:
-    return Call(query, key, value, attn_mask, scale, is_causal, dropout_p)
+    return Call(*as_autocast_would(query, key, value, attn_mask), scale, is_causal, dropout_p)

@@ -244,3 +244,17 @@ def test_sdpa_is_taken_over_only_in_the_block_and_the_thread():
     assert 0 < (ours - causal).norm() < 0.03 * causal.norm()
     assert torch.equal(elsewhere, stock) and torch.equal(sdpa(), stock) and torch.allclose(flat, stock[0], atol=0.02)
     assert (run.tally.calls()["int8_calls"], run.tally.calls()["declined_calls"]) == (1, 1)
+
+
+def test_a_taken_call_follows_autocast():
+    run, (q, k, v) = policy(), make_call(dtype=torch.float32)[:3]
+    with torch.autocast("cpu", torch.bfloat16), SdpaTakeover(lambda call: run.attend(Site(), call)):
+        result = functional.scaled_dot_product_attention(q, k, v.bfloat16())
+    assert result.dtype == torch.bfloat16 and run.tally.calls()["int8_calls"] == 1
+
+
+def test_a_mask_is_dense_where_the_kernel_says_so():
+    assert not make_call(mask=KEY_MASK.expand(1, 2, 24, 40)).has_dense_mask
+    assert make_call(mask=KEY_MASK.repeat(24, 1)).has_dense_mask
+    q, k, v, by_head = make_call(mask=KEY_MASK.repeat(2, 1, 1))[:4]
+    assert not Call(q, k, v, by_head).has_dense_mask and Call(q, k[:, :1], v[:, :1], by_head).has_dense_mask

@@ -97,7 +97,7 @@ def test_a_head_of_zeros_has_no_error():
 
 
 def test_grouped_heads_are_probed_on_the_calls_own_keys(monkeypatch):
-    call, seen, sdpa = make_call(key_heads=2, mask=MASKS["dense"]), [], probe.scaled_dot_product_attention
-    monkeypatch.setattr(probe, "scaled_dot_product_attention", lambda *a, **k: seen.extend(a[:3]) or sdpa(*a, **k))
+    call, seen, sdpa = make_call(key_heads=2, mask=MASKS["dense"]), [], probe.torch_attention
+    monkeypatch.setattr(probe, "torch_attention", lambda *a, **k: seen.extend(a[:3]) or sdpa(*a, **k))
     probe.Probe(call, seed=0)
     assert seen[0].shape[1] == 2 and seen[1] is call.k and seen[2] is call.v
