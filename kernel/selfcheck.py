@@ -18,7 +18,7 @@ from .reference import reference_sparse_attention
 from .stages import recording_into
 from .variants import Variant
 
-# Healthy variants stay under 0.02; a misplaced key or channel gives several times the limit.
+# Healthy variants give about 0.02; a misplaced key or channel gives several times the limit.
 LIMIT = 0.05
 # More key tiles than any pipeline has stages, several blocks of queries, and a tail in both.
 _QUERIES, _KEYS = 333, 695

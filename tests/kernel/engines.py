@@ -42,15 +42,15 @@ class Engine:
         return replace(self, device="cpu")
 
     def inputs(self, batch, heads, queries, keys, dim, *, kv_heads=None, dtype=torch.bfloat16, seed=0):
-        """N(0, 1) views of token-major memory."""
-        generator = torch.Generator(self.device).manual_seed(seed)
+        """N(0, 1) views of token-major memory: the same numbers on any device, so the CPU tries the GPU's limits."""
+        generator = torch.Generator().manual_seed(seed)
         return [
-            torch.randn(batch, tokens, count, dim, generator=generator, device=self.device).to(dtype).transpose(1, 2)
+            torch.randn(batch, tokens, count, dim, generator=generator).to(self.device, dtype).transpose(1, 2)
             for tokens, count in ((queries, heads), (keys, kv_heads or heads), (keys, kv_heads or heads))
         ]
 
     def noise(self, *shape, seed=1):
-        return torch.randn(shape, generator=torch.Generator(self.device).manual_seed(seed), device=self.device)
+        return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(self.device)
 
     def video(self, batch, heads, tokens, dim, *, kv_heads=None, seed=0):
         """Inputs with structure to use: each token attends mostly to its neighbours, whose values are alike."""

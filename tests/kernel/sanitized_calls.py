@@ -23,13 +23,14 @@ def let_every_lane_arrive():
 
 
 def calls(target, precision):
-    def attend(queries, keys, dim, mask=None, offset=0, function=kernel.attention, **options):
+    def attend(queries, keys, dim, mask=None, offset=0, function=kernel.attention, dtype=torch.bfloat16, **options):
         # Each tensor ends where its allocation ends, so that a read past it is seen.
         q, k, v = (
-            torch.randn(offset + heads * n * dim, dtype=torch.bfloat16, device="cuda")[offset:].view(1, heads, n, dim)
+            torch.randn(offset + heads * n * dim, dtype=dtype, device="cuda")[offset:].view(1, heads, n, dim)
             for heads, n in ((2, queries), (1, keys), (1, keys))
         )
-        assert function(q, k, v, mask, precision=precision, target=target, **options).isfinite().all()
+        results = function(q, k, v, mask, precision=precision, target=target, **options)
+        assert all(result.isfinite().all() for result in results)
 
     padding = torch.randn(701, device="cuda").bfloat16()
     padding[:300] = -torch.inf
@@ -37,9 +38,11 @@ def calls(target, precision):
     attend(203, 701, 128)
     attend(203, 701, 128, padding)
     attend(203, 136, 128, torch.rand(203, 136, device="cuda") > 0.5)
+    attend(203, 701, 64, dtype=torch.float32, return_lse=True)
+    attend(300, 701, 40)
     attend(333, 333, 40, causal=True)
     attend(5, 67, 250, offset=1)
-    attend(203, 2701, 128, function=kernel.sparse_attention, density=0.4)
+    attend(203, 2701, 64, function=kernel.sparse_attention, density=0.4, return_density=True)
     attend(203, 701, 128, padding, function=kernel.sparse_attention)
 
 

@@ -1,5 +1,7 @@
 """A bias spoils a video far sooner than noise of the same size, so it is tested apart from the error."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -10,15 +12,19 @@ from .engines import Engine, all_engines, oracle
 
 def gain(engine, sharpness):
     """The part of the error that scales the result's distance from V's mean."""
-    q, k, v = engine.inputs(1, 2, 1024, 2048, 128, dtype=torch.float32)
-    exact = oracle(sharpness * q, k, v)
-    away = exact - v.mean(2, keepdim=True)
-    return abs(((engine(sharpness * q, k, v) - exact) * away).sum() / away.square().sum())
+    q, k, v = engine.inputs(1, 4, 1024, 2048, 128, dtype=torch.float32)
+    q = sharpness * q
+    away = oracle(q, k, v) - v.mean(2, keepdim=True)
+    # Rounding Q and K adds noise of the limit's size, of which `accurate` has the same.
+    exact = replace(engine, precision="accurate").reference(q, k, v)
+    return abs(((engine(q, k, v) - exact) * away).sum() / away.square().sum())
 
 
 @all_engines
 @pytest.mark.parametrize("sharpness", [0.5, 1, 2, 4])
-def test_rounding_neither_sharpens_nor_flattens(engine, sharpness):
+def test_rounding_the_weights_neither_sharpens_nor_flattens(engine, sharpness):
+    if (engine.device, engine.precision) == ("cpu", "accurate"):
+        pytest.skip("it is the yardstick")
     assert gain(engine, sharpness) < 0.0008
 
 

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from int8_attention.kernel import PRECISIONS, TARGETS
-from int8_attention.kernel.config import SHARED_KIB, capability_of, choose_tiles, needs_room
+from int8_attention.kernel.config import SHARED_KIB, Room, capability_of, choose_tiles, needs_room
 from int8_attention.kernel.jit.errors import JitError
 from int8_attention.kernel.jit.nvrtc import Nvrtc, find_nvrtc
 from int8_attention.kernel.variants import Variant, architecture, sources
@@ -62,6 +62,7 @@ def matrix(target, precision, full):
         | units("quantize attend", [63], [{"aligned": False}])
         | units("quantize", [63], [{"aligned": False, "dtype": torch.float32}])
         | units("quantize", (64, 256) if full else (), [{"dtype": torch.float32}])
+        | units("choose attend", (40, 96) if full else (), [{"sparse": True}])
         | units("attend", usual, [{"sparse": True, **mask} for mask in KEY_MASKS])
     )
     # In an ordinary run the two precisions take turns at the rare ones.
@@ -135,7 +136,7 @@ def test_nvrtc_12(target, full):
 def test_resident_blocks_fit_shared_memory(target):
     # The driver keeps 1 KiB per block from Ampere on, and a multiprocessor has that much more.
     reserved = 1024 * (capability_of(target) >= 80)
-    for dim, precision, roomy in itertools.product(DIMS, PRECISIONS, (False, True)):
+    for dim, precision, roomy in itertools.product(DIMS, PRECISIONS, Room):
         tiles = choose_tiles(target, dim, precision, roomy)
         assert tiles.blocks_per_sm * (tiles.shared_bytes + reserved) <= 1024 * SHARED_KIB[target] + reserved, tiles
 
