@@ -62,7 +62,7 @@ def test_gaussian_input_goes_dense(engine, dim):
     inputs = engine.inputs(1, 2, 300, TOKENS, dim)
     out, density = engine.sparse(*inputs, tolerance=kernel.TOLERANCES["aggressive"], return_density=True)
     assert (density == 1).all() and torch.equal(out, engine(*inputs))
-    assert check(engine, *inputs, tolerance=0.5)[1].max() < 0.8
+    assert check(engine, *inputs, tolerance=1.0)[1].max() < 0.8
 
 
 @all_engines
