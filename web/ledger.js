@@ -124,16 +124,14 @@ export class Ledger {
   }
 
   // A cached sampler sends nothing, so its results are taken from the last prompt that had it with the same inputs.
+  // They keep the order in which they were made, since a panel shows the newest.
   #replay(prompt) {
-    for (const source of prompt.cached) {
-      const isFromSource = (result) => result.source === source;
-      if (!(source in prompt.signatures) || prompt.results.some(isFromSource)) continue;
-      const earlier = this.prompts.findLast(
-        (each) => each.signatures[source] === prompt.signatures[source] && each.results.some(isFromSource),
-      );
-      for (const result of earlier?.results.filter(isFromSource) ?? [])
-        this.#file(prompt, { ...result, replayed: true });
-    }
+    const sent = prompt.results.map((result) => result.source);
+    const silent = prompt.cached.filter((source) => source in prompt.signatures && !sent.includes(source));
+    for (const { signatures, results } of this.prompts.filter((other) => other !== prompt))
+      for (const result of results)
+        if (silent.includes(result.source) && signatures[result.source] === prompt.signatures[result.source])
+          this.#file(prompt, { ...result, replayed: true });
   }
 
   #forgetOld() {

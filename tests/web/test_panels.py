@@ -207,6 +207,21 @@ def test_several_samplers_then_a_cancelled_and_a_refused_run(editor):
     editor.page.keyboard.press("Escape")
 
 
+@in_two_windows
+def test_a_replay_of_two_samplers_shows_the_newest_figures(editor):
+    graph = timed_graph(editor)
+    second = editor.add("KSampler", 1600, 2000, model=(graph.timer, 0), **graph.inputs | {"steps": 3})
+    editor.add("Int8Compare", 560, 530, reference=(graph.sampler, 0), candidate=(second, 0))
+    editor.run()
+    for sampler, steps in ((graph.sampler, 6), (second, 5)):
+        editor.set(sampler, steps=steps)
+        for label in ("Partly replayed", "Replayed"):
+            editor.run()
+            expect_labels(editor, label, ["summary", "steps"])
+            expect(editor.panel("summary")).to_contain_text(re.compile(f"Not counted.*{2 * steps} of {4 * steps} calls"))
+            expect(editor.panel("steps").locator(".int8-bar")).to_have_count(steps)
+
+
 def test_a_sparse_run_inside_a_subgraph_and_the_node_that_it_replaces(editor):
     graph = timed_graph(editor)
     editor.set(graph.int8, model=(editor.add("Int8Attention", 460, 500, model=graph.model), 0), sparsity="balanced")
