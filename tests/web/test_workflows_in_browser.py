@@ -107,6 +107,7 @@ def test_the_card_check_runs_as_it_is_and_its_result_is_not_saved(editor):
     panel = editor.panel("int8_benchmark")
     expect(panel.locator("header.int8-warning")).to_contain_text("INT8 cannot run here")
     expect(panel).not_to_contain_text("PASS")
+    assert panel.get_by_role("button", name="Copy as Markdown").bounding_box()["y"] < 600  # on a laptop's screen
     assert editor.copied(panel, "Copy as Markdown").startswith("# INT8 Attention card report")
     assert editor.save("saved-card")["nodes"][1]["widgets_values"] == ["common", "bf16", 40, ""]
     expect(panel).to_contain_text("INT8 cannot run here")

@@ -11,10 +11,11 @@ export const benchmark = {
     tone: data.helps ? "int8-ok" : "int8-warning",
     body: [
       ...data.advice.map((text) => paragraph(text, "int8-advice")),
+      // Above the tables, which make the node taller than a small screen.
+      copyButtons({ "Copy as Markdown": data.markdown, "Copy as JSON": data.json }),
       caption(data.machine),
       ...data.tables.flatMap((shape) => [element("h4", {}, shape.title), table(shape)]),
       ...data.notes.map(caption),
-      copyButtons({ "Copy as Markdown": data.markdown, "Copy as JSON": data.json }),
     ],
   }),
 };
