@@ -73,7 +73,7 @@ export class Panel {
     const drawn = this.view.render(shown.data, {
       replayed: shown.replayed,
       running: running && shown === newest,
-      results,
+      results: results.filter((result) => result.node === shown.node),
     });
     const body = [choices.length > 1 && this.#chooser(choices, shown), ...drawn.body];
     this.#fill({ ...drawn, body }, label || (drawn.label ?? ""));

@@ -218,7 +218,9 @@ def test_a_replay_of_two_samplers_shows_the_newest_figures(editor):
         for label in ("Partly replayed", "Replayed"):
             editor.run()
             expect_labels(editor, label, ["summary", "steps"])
-            expect(editor.panel("summary")).to_contain_text(re.compile(f"Not counted.*{2 * steps} of {4 * steps} calls"))
+            expect(editor.panel("summary")).to_contain_text(
+                re.compile(f"Not counted.*{2 * steps} of {4 * steps} calls")
+            )
             expect(editor.panel("steps").locator(".int8-bar")).to_have_count(steps)
 
 
@@ -240,6 +242,31 @@ def test_a_sparse_run_inside_a_subgraph_and_the_node_that_it_replaces(editor):
     )
     expect_steps(editor, 4)
     expect(editor.panel("summary")).to_contain_text(re.compile(r"Density[\d.]+%Sparse error[\d.]+%.*INT8 sparse fast"))
+
+
+@in_two_windows
+def test_each_use_of_a_subgraph_has_its_own_summary(editor):
+    graph = timed_graph(editor)
+    editor.page.evaluate(
+        """ids => {
+            const first = app.graph.convertToSubgraph(new Set(ids.map((id) => app.graph.getNodeById(id)))).node;
+            const second = LiteGraph.createNode(first.type);
+            app.graph.add(second);
+            first.inputs.forEach(({ link }, slot) => {
+                if (link == null) return;
+                const { origin_id, origin_slot } = app.graph.getLink(link);
+                app.graph.getNodeById(origin_id).connect(origin_slot, second, slot);
+            });
+            app.canvas.openSubgraph(first.subgraph, first);
+        }""",
+        [graph.int8, graph.timer, graph.sampler, graph.report],
+    )
+    summary = editor.panel("summary")
+    for label in ("", "Replayed"):
+        editor.run()
+        expect_steps(editor, 4, label)
+        expect(summary.get_by_role("button")).to_have_count(2)
+        expect(summary).not_to_contain_text("Not counted")
 
 
 def test_a_panel_follows_size_and_theme_and_text_stays_text(editor):
