@@ -102,7 +102,7 @@ __device__ inline void sketch_values(const KeyTile& tile, Head& record, bool fir
 }
 
 // One block per key tile. Those that fill the last summaries repeat the last tile, and call it dead.
-extern "C" __global__ void __launch_bounds__(kPoolThreads, 6)
+extern "C" __global__ void __launch_bounds__(kPoolThreads, FAST ? 6 : 5)
     int8_attention_pool(const __grid_constant__ Buffers buffers, const __grid_constant__ Problem problem) {
     __shared__ Pooling smem;
     const int padded = summary_count(problem) * kSummaryTiles, head = blockIdx.x / padded, number = blockIdx.x % padded;

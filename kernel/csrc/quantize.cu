@@ -6,7 +6,7 @@
 constexpr int kRowBytes = QK_DIM * sizeof(Element);
 // As many as leave each thread the registers for its share of a tile of V.
 constexpr int kResidentThreads =
-    !ALIGNED || kRowBytes > 256 ? 256 : kRowBytes > 128 || __CUDA_ARCH__ >= 1000 ? 512 : 768;
+    !ALIGNED || kRowBytes > 256 ? 256 : kRowBytes > 128 || !FAST || __CUDA_ARCH__ >= 1000 ? 512 : 768;
 
 // One block per BLOCK_N tokens of one head of one tensor. Neighbouring blocks take neighbouring heads, which lie side
 // by side in memory.
