@@ -40,7 +40,7 @@ CRUDE_GAIN = 71 / 64
 CRUDE_EXCESS = 0.6147 + math.log2(CRUDE_GAIN)
 # Nudges of this range leave no bias where weights are spread evenly over the octaves.
 LARGEST_NUDGE = 0.499
-NUDGE_SPAN = 0.225
+NUDGE_SPAN = 0.215
 # Steps of a float's bits. Its sign turns from row to row, and its size spreads evenly over rows, quarters and tiles.
 DITHER_PER_LANE = 2**29 + 9 * 2**18
 DITHER_PER_TILE = round(0.618034 * 2**23)

@@ -37,8 +37,8 @@ __device__ inline void store_output(const Slab& slab, const Buffers& buffers, co
         const i64 token = i64(flat / heads) * problem.queries + query + 8 * r;
         row[r] = static_cast<Element*>(buffers.out) + (token * heads + flat % heads) * HEAD_DIM;
         const float sum = lanes_sum<4>(slab.total[r]);
-        zero[r] = FAST ? lanes_sum<4>(slab.scaled[r]) * (kValueZero * kLiftedStep) : 0.0f;
         factor[r] = sum == 0.0f ? 0.0f : 1.0f / kLiftedStep * reciprocal(sum);
+        zero[r] = FAST ? lanes_sum<4>(slab.scaled[r]) * (kValueZero * kLiftedStep) * factor[r] : 0.0f;
         // A fully masked row gives zeros, and a query that is not finite gives NaN.
         keep[r] = fmaf(r ? q_scale.y : q_scale.x, 0.0f, sum == 0.0f ? 0.0f : 1.0f / kVHeadroom);
         if (buffers.lse && quad == 0 && query + 8 * r < problem.queries) {
@@ -49,6 +49,7 @@ __device__ inline void store_output(const Slab& slab, const Buffers& buffers, co
     float top = top_scale(head);
     if (top == kTiny) top = 0.0f;  // V is constant
     UNROLL for (int block = 0; block < V_DIM / 16; ++block) {
+        if (V_DIM > 192 && block % 4 == 0) __syncwarp();  // or the loads below run so far ahead that they spill
         const int channel = 16 * block + 4 * quad;
         alignas(16) float gain[4], mean[4];
         *reinterpret_cast<float4*>(gain) = __ldg(reinterpret_cast<const float4*>(head.out_gain + channel));
@@ -56,9 +57,10 @@ __device__ inline void store_output(const Slab& slab, const Buffers& buffers, co
         UNROLL for (int r = 0; r < 2; ++r) {
             float y[4];
             UNROLL for (int i = 0; i < 4; ++i) {
-                const float steps = (slab.out[8 * block + score_index(r, i)] - zero[r]) * factor[r];
+                const float steps = fmaf(slab.out[8 * block + score_index(r, i)], factor[r], -zero[r]);
                 y[i] = fmaf(steps, top * gain[i], mean[i]) * keep[r];
             }
+            if constexpr (WGMMA) pin(y);  // or the compiler branches around each store's arithmetic
             if (query + 8 * r < problem.queries) store_channels(row[r], channel, y);
         }
     }

@@ -89,8 +89,9 @@ def test_tensors_on_another_device_than_the_current():
 @gpu_engines
 def test_no_call_waits_for_the_gpu(engine):
     def calls(keys):
-        q, k, v = engine.inputs(1, 2, 100, keys, 128)
-        for mask in (None, engine.noise(keys) > 0, engine.noise(100, keys).bfloat16()):
+        q, k, v = (torch.randn(1, 2, tokens, 128, dtype=torch.bfloat16, device="cuda") for tokens in (100, keys, keys))
+        entries = torch.randn(100, keys, dtype=torch.bfloat16, device="cuda")
+        for mask in (None, entries[0] > 0, entries):
             engine(q, k, v, mask, k_range=torch.ones(1, device="cuda"))
         engine.sparse(q, k, v, return_density=True)
 
