@@ -11,6 +11,7 @@ from .contenders import describe
 from .machine import describe_card, versions
 
 ADVICE = "Update the NVIDIA driver; if it still fails, file a bug report with this output."
+OTHER_VARIANTS = ("sparsity", "float32")
 
 Finding = tuple[str, str, bool]  # What was looked at, what was found, and whether that is good.
 
@@ -23,6 +24,12 @@ def run() -> int:
         healthy &= good
     print("The kernel works on this machine." if healthy else "Where the kernel fails, the nodes use stock attention.")
     return int(not healthy)
+
+
+def check_other_variant(name: str, device: torch.device, dtype: torch.dtype) -> None:
+    """A variant checks itself at its first call, and raises KernelUnavailable if it fails."""
+    q = torch.randn(1, 2, 1024, 128, dtype=torch.float32 if name == "float32" else dtype, device=device)
+    (kernel.sparse_attention if name == "sparsity" else kernel.attention)(q, q, q)
 
 
 def _findings() -> Iterator[Finding]:
@@ -44,10 +51,14 @@ def _check(device: torch.device) -> Iterator[Finding]:
     except kernel.KernelUnavailable as reason:
         yield "kernel", str(reason), False
         return
-    for precision in kernel.PRECISIONS:
-        name = f"self-check {precision}"
+    for variant in (*kernel.PRECISIONS, *OTHER_VARIANTS):
+        name = f"self-check {variant}"
         try:
-            yield name, f"PASS, {kernel.self_check(device, precision):.2%} error", True
+            if variant in OTHER_VARIANTS:
+                check_other_variant(variant, device, torch.float16)
+                yield name, "PASS", True
+            else:
+                yield name, f"PASS, {kernel.self_check(device, variant):.2%} error", True
         except kernel.KernelUnavailable as reason:
             yield name, str(reason), False
         except torch.OutOfMemoryError:

@@ -13,7 +13,7 @@ from comfyui_version import __version__ as comfyui_version
 from torch import Tensor
 
 from .. import kernel
-from ..bench import tables
+from ..bench import doctor, tables
 from ..bench.contenders import Contender, Unsupported, describe, variants
 from ..bench.machine import describe_machine
 from ..bench.problem import DTYPES
@@ -136,16 +136,11 @@ class Int8Benchmark(io.ComfyNode):
 
 
 def _check_untimed(device: torch.device, dtype: str, results: Results) -> dict[str, str]:
-    """The faults of the variants that no table has. Each checks itself at its first call."""
-    q = torch.randn(1, 2, 1024, 128, dtype=DTYPES[dtype], device=device)
-    calls = {
-        "sparsity": lambda: kernel.sparse_attention(q, q, q),
-        "float32": lambda: kernel.attention(q.float(), q.float(), q.float()),
-    }
+    """The faults of the variants that no table has."""
     faults = {}
-    for name, call in calls.items():
+    for name in doctor.OTHER_VARIANTS:
         try:
-            call()
+            doctor.check_other_variant(name, device, DTYPES[dtype])
         except kernel.KernelUnavailable as reason:
             faults[name] = describe(reason)
         results.notes.append(f"The self-check of {name} {f'failed: {faults[name]}' if name in faults else 'passed.'}")

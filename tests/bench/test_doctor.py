@@ -41,16 +41,20 @@ def test_each_card_and_precision_gets_its_own_line(monkeypatch, capsys, error, a
             raise error
         return 0.01
 
+    def refuse(device):
+        raise kernel.KernelUnavailable(f"turned off on {device}")
+
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(doctor, "describe_card", str)
     monkeypatch.setattr(kernel, "environment", dict)
     monkeypatch.setattr(kernel, "kernel_name", lambda device: "a path")
     monkeypatch.setattr(kernel, "self_check", self_check)
+    monkeypatch.setattr(doctor, "check_other_variant", lambda name, device, _: name == "float32" or refuse(device))
     assert main(["doctor"]) == 1
     printed = capsys.readouterr().out
-    assert (printed.count("PASS, 1.00% error"), printed.count("FAIL")) == (3, 1)
-    assert advice in printed
+    assert (printed.count("PASS, 1.00% error"), printed.count("FAIL")) == (3, 3)
+    assert advice in printed and "self-check sparsity:  FAIL: turned off on cuda:1" in printed
 
 
 @pytest.mark.gpu
