@@ -10,10 +10,10 @@ from ..kernel import PRECISIONS, TOLERANCES
 from ..kernel.policy import DEFAULT_MAX_ERROR, Settings
 from ..kernel.policy.block_list import BlockList
 from .host import CATEGORY, advanced
-from .patching import ScheduleLink, engine_input, min_tokens_input, stock_is_flash, with_wrapper
+from .patching import ScheduleLink, engine_input, min_tokens_input, stock_is_flash
 from .sampling.hook import KEY
 from .sampling.patch import Patch
-from .sampling.sites import DEFAULT_WARM_UP, Timing
+from .sampling.sites import DEFAULT_WARM_UP, NoiseSettings
 from .schedules.profile import ModelId, Profile
 from .schedules.schedule import Schedule
 
@@ -180,7 +180,10 @@ class Int8Attention(io.ComfyNode):
             stock_is_flash=stock_is_flash(),
         )
         warm_up = sparse_warm_up if settings.tolerance else None
-        timing = Timing(start_percent, end_percent, warm_up, schedule, profile_scales)
+        by_noise = NoiseSettings(start_percent, end_percent, warm_up, schedule, profile_scales)
         earlier = model.wrappers.get(WrappersMP.OUTER_SAMPLE, {}).get(KEY, [])
-        patch = Patch(cls.hidden.unique_id, settings, BlockList.parse(exact_blocks), timing, warnings, earlier)
-        return io.NodeOutput(with_wrapper(model, patch))
+        patch = Patch(cls.hidden.unique_id, settings, BlockList.parse(exact_blocks), by_noise, warnings, earlier)
+        clone = model.clone()
+        clone.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY)
+        clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, patch)
+        return io.NodeOutput(clone)

@@ -13,7 +13,7 @@ from .patching import ScheduleLink, engine_input, min_tokens_input, stock_is_fla
 from .schedules.findings import Findings
 from .schedules.heat_map import heat_map_data, heat_map_image
 from .schedules.profile import Profile
-from .schedules.watching import Watch
+from .watching import Watch
 
 MAX_STEPS = 200
 

@@ -9,7 +9,7 @@ from .calibrate import calibration_outputs, error_budget_input, outputs_of, watc
 from .host import CATEGORY, send
 from .patching import engine_input, min_tokens_input
 from .schedules.findings import Findings
-from .schedules.watching import Watch, findings_for
+from .watching import Watch, findings_for
 from .wiring import upstream
 
 CalibrationLink = io.Custom("INT8_CALIBRATION")

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from comfy_api.latest import io
 from comfy_execution.utils import get_executing_context
 
 CATEGORY = "INT8 Attention"
@@ -12,6 +13,12 @@ def advanced(widget: Any) -> Any:
     """Folds an input away under "advanced". ComfyUI 0.3.64 refuses the keyword but ignores the attribute."""
     widget.advanced = True
     return widget
+
+
+def with_lasting_panel(schema: io.Schema) -> io.Schema:
+    """Has ComfyUI send a cached node's panel data again. 0.3.64 refuses the keyword but ignores the attribute."""
+    schema.has_intermediate_output = True
+    return schema
 
 
 def send(panel: str, node_id: str | None, payload: dict[str, Any]) -> None:

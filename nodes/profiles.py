@@ -6,8 +6,8 @@ from pathlib import Path
 import folder_paths
 from comfy_api.latest import io
 
-from .host import CATEGORY
-from .patching import ScheduleLink, with_lasting_panel
+from .host import CATEGORY, with_lasting_panel
+from .patching import ScheduleLink
 from .schedules import store
 from .schedules.profile import Profile
 from .schedules.schedule import Schedule, describe

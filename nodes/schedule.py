@@ -2,8 +2,8 @@
 
 from comfy_api.latest import io
 
-from .host import CATEGORY
-from .patching import ScheduleLink, with_lasting_panel
+from .host import CATEGORY, with_lasting_panel
+from .patching import ScheduleLink
 from .schedules.schedule import describe, parse_schedule
 
 

@@ -18,7 +18,7 @@ from ..schedules.profile import Profile
 from .hook import KEY, Attend, Hook
 from .noise import NoiseRange
 from .old_profiles import renumbered
-from .sites import Sites, Timing
+from .sites import NoiseSettings, Sites
 from .summary import Run, summarize
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class Patch:
         node: str,
         settings: Settings,
         exact_blocks: BlockList,
-        timing: Timing,
+        by_noise: NoiseSettings,
         warnings: list[str],
         earlier: list["Patch"],
     ) -> None:
@@ -40,7 +40,7 @@ class Patch:
         self._node = node
         self._settings = settings
         self._exact_blocks = exact_blocks
-        self._timing = timing
+        self._by_noise = by_noise
         self._warnings = warnings
         self._replaces: list[Patch] = [patch for last in earlier for patch in (*last._replaces, last)]
         self._prompt: str | None = None
@@ -88,17 +88,17 @@ class Patch:
             self._show("done" if self._runs else "replaced")
 
     def _join(self, guider: Any, sigmas: Tensor, seed: int) -> tuple[Run, Hook]:
-        patcher, timing, context = guider.model_patcher, self._timing, get_executing_context()
+        patcher, by_noise, context = guider.model_patcher, self._by_noise, get_executing_context()
         network = patcher.get_model_object("diffusion_model")
         blocks = find_blocks(network)
         exact_blocks, mistakes = self._exact_blocks.resolve(len(blocks)), self._exact_blocks.warnings(len(blocks))
         warnings = [*self._warnings, *mistakes]
-        if isinstance(timing.schedule, Profile):
-            profile, misfits = renumbered(timing.schedule, network, blocks)
-            timing = replace(timing, schedule=profile)
+        if isinstance(by_noise.schedule, Profile):
+            profile, misfits = renumbered(by_noise.schedule, network, blocks)
+            by_noise = replace(by_noise, schedule=profile)
             warnings += misfits + profile.warnings(patcher, sigmas.tolist())
         # Looked up now, since a later node may have changed the shift.
-        sites = Sites(timing, NoiseRange(patcher.get_model_object("model_sampling")), sigmas.tolist())
+        sites = Sites(by_noise, NoiseRange(patcher.get_model_object("model_sampling")), sigmas.tolist())
         names = {block: blocks[block] for block in exact_blocks}
         run = Run(context and context.node_id, len(sigmas) - 1, sites.window(), names, warnings)
         policy = Policy(replace(self._settings, exact_blocks=exact_blocks), run.steps, seed, run.tally)

@@ -15,7 +15,7 @@ DEFAULT_WARM_UP = 0.2
 
 
 @dataclass(frozen=True)
-class Timing:
+class NoiseSettings:
     """The settings that depend on the noise level."""
 
     start_percent: float = 0.0
@@ -30,23 +30,23 @@ class Timing:
 
 
 class Sites:
-    def __init__(self, timing: Timing, noise: NoiseRange, sigmas: list[float]) -> None:
+    def __init__(self, by_noise: NoiseSettings, noise: NoiseRange, sigmas: list[float]) -> None:
         self.step = -1  # counts guided predictions, since samplers differ in what they report as a step
-        self._timing = timing
+        self._by_noise = by_noise
         self._noise = noise
         self._sigmas = sigmas
 
     def window(self) -> list[int] | None:
         """The first and last step in the window, from 1. Empty if it holds none, and None if there is no window."""
-        if not self._timing.windowed:
+        if not self._by_noise.windowed:
             return None
         steps = [step for step, sigma in enumerate(self._sigmas[:-1], 1) if self._in_window(sigma)]
         return steps and [steps[0], steps[-1]]
 
     def at(self, sigmas: Tensor) -> Callable[[int | None], Site]:
         """Each block's site in one model call."""
-        timing, schedule, step = self._timing, self._timing.schedule, max(self.step, 0)
-        if not timing.windowed and schedule is None and timing.warm_up is None:
+        by_noise, schedule, step = self._by_noise, self._by_noise.schedule, max(self.step, 0)
+        if not by_noise.windowed and schedule is None and by_noise.warm_up is None:
             return lambda block: Site(block, step)  # without reading the level, which waits for the GPU
         sigma = float(sigmas.flatten()[0])
         site = Site(None, step, self._in_window(sigma), self._is_warming_up(sigma), sigma)
@@ -57,18 +57,18 @@ class Sites:
         def site_of(block: int | None) -> Site:
             if level is None or block is None:
                 return site._replace(block=block)
-            scale = level.scales[block] if timing.profile_scales else 1.0
+            scale = level.scales[block] if by_noise.profile_scales else 1.0
             return site._replace(block=block, k_range=scale, least=level.precisions[block])
 
         return site_of
 
     def _in_window(self, sigma: float) -> bool:
-        start, end = self._timing.start_percent, self._timing.end_percent
-        return not self._timing.windowed or (
+        start, end = self._by_noise.start_percent, self._by_noise.end_percent
+        return not self._by_noise.windowed or (
             start < end and self._noise.sigma(end) <= sigma <= self._noise.sigma(start)
         )
 
     def _is_warming_up(self, sigma: float) -> bool:
-        if self._timing.warm_up is None:
+        if self._by_noise.warm_up is None:
             return False
-        return self.step < 1 or sigma > self._sigmas[1] or self._noise.is_before(sigma, self._timing.warm_up)
+        return self.step < 1 or sigma > self._sigmas[1] or self._noise.is_before(sigma, self._by_noise.warm_up)
