@@ -16,7 +16,7 @@ class Plan(NamedTuple):
     pairs: dict[int, int]  # by the steps of a run, how many pairs of runs measure the guard
 
 
-PLANS = {"flux": Plan(blocks=12, pairs={20: 8, 4: 24}), "wan": Plan(blocks=3, pairs={20: 8})}
+PLANS = {"flux": Plan(blocks=12, pairs={20: 8, 4: 24}), "wan": Plan(blocks=3, pairs={20: 8, 4: 16})}
 TIMED_STEPS = 6
 ROUNDS = 3
 TIMER_PAIRS = 12

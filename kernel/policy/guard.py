@@ -11,7 +11,7 @@ from .probe import Reading
 from .route import Route, Site
 
 DEFAULT_MAX_ERROR = 0.1
-LONGEST_INTERVAL = 10  # steps between probes
+SHORTEST_INTERVAL, LONGEST_INTERVAL = 4, 10  # steps between probes
 TOLERANCE_SLACK = 2  # the kernel meets its tolerance only by an estimate
 
 
@@ -39,7 +39,7 @@ class Guard:
         drawing = TOLERANCE_SLACK * tolerance
         self._sparse_worst = max_error if max_error < DEFAULT_MAX_ERROR else math.hypot(max_error, drawing)
         self._sparse_typical = math.hypot(max_error / 2, drawing)
-        self._interval = min(LONGEST_INTERVAL, max(1, math.ceil(steps / 2)))
+        self._interval = min(LONGEST_INTERVAL, max(SHORTEST_INTERVAL, math.ceil(steps / 2)))
         self._layers: defaultdict[tuple[object, ...], Layer] = defaultdict(Layer)
 
     def layer(self, site: Site, call: Call) -> Layer:

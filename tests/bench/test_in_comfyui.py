@@ -13,7 +13,7 @@ def test_step_time_reports_every_row(comfy, capsys):
         times = re.findall(rf"^  {row} +([\d.]+) ms", printed, re.MULTILINE)
         assert len(times) == 2 and all(float(time) > 0 for time in times), row
     costs = re.findall(r"^  (.+): [+-][\d.]+% of the run", printed, re.MULTILINE)
-    assert costs == ["guard, 20 steps", "guard, 4 steps", "timer", "guard, 20 steps"]
+    assert costs == ["guard, 20 steps", "guard, 4 steps", "timer", "guard, 20 steps", "guard, 4 steps"]
 
 
 def test_call_time_reports_each_shape(comfy, capsys):

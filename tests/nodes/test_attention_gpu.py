@@ -50,6 +50,6 @@ def test_the_guard_waits_once_for_each_probe_and_never_else(comfy, flux):
 def test_a_float32_model_runs_on_the_kernel_under_the_guard(comfy):
     work = models.tiny("wan", dtype=torch.float32)
     latent, summary = sample(comfy, work, engine="auto", min_tokens=1)
-    assert routes(summary) == {"fast": 16} and summary["probes"] == 8, summary["text"]
+    assert routes(summary) == {"fast": 16} and summary["probes"] == 4, summary["text"]
     assert 0 < distance(latent, stock(work)) < 0.03
     assert torch.equal(sample(comfy, work, engine="auto", min_tokens=1, max_error=0)[0], stock(work))

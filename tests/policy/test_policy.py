@@ -158,7 +158,7 @@ def test_a_buffer_gets_the_log_sum_exp():
 
 
 @pytest.mark.parametrize(
-    ("steps", "probed"), [(1, [0]), (4, [0, 2]), (5, [0, 3]), (20, [0, 10]), (40, [0, 10, 20, 30])]
+    ("steps", "probed"), [(1, [0]), (4, [0]), (5, [0, 4]), (12, [0, 6]), (20, [0, 10]), (40, [0, 10, 20, 30])]
 )
 def test_every_call_of_a_due_step_is_measured(steps, probed):
     run, call, seen = policy(steps), make_call(), []

@@ -39,7 +39,7 @@ def watched(model):
 
 def test_healthy_layers_pass_and_the_image_is_unchanged(guarded, flux):
     latent, summary = guarded(flux)
-    assert (summary["probes"], routes(summary)) == (8, {"fast": 16}) and 0.001 < summary["worst_error"] < 0.06
+    assert (summary["probes"], routes(summary)) == (4, {"fast": 16}) and 0.001 < summary["worst_error"] < 0.06
     unguarded, summary = guarded(flux, max_error=0)
     assert torch.equal(latent, unguarded) and summary["probes"] == 0
 
