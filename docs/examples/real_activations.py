@@ -34,7 +34,7 @@ def attention_inputs(model: str, layers: tuple[int, ...], **inputs: Tensor) -> d
     return found
 
 
-def capture() -> dict[str, Tensor]:
+def capture(side: int = 518, tokens: int = 1024) -> dict[str, Tensor]:
     from pydoc_data.topics import topics
 
     from matplotlib import cbook, image
@@ -42,11 +42,12 @@ def capture() -> dict[str, Tensor]:
 
     file = str(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))
     photo = torch.tensor(image.imread(file)).permute(2, 0, 1)[None] / 255
-    pixels = (torch.nn.functional.interpolate(photo, (518, 518), mode="bilinear") - 0.45) / 0.225
+    pixels = (torch.nn.functional.interpolate(photo, (side, side), mode="bilinear") - 0.45) / 0.225
     language = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    text = AutoTokenizer.from_pretrained(language)(topics["execmodel"], return_tensors="pt").input_ids[:, :1024]
+    prose = topics["execmodel"] + topics["specialnames"]
+    text = AutoTokenizer.from_pretrained(language)(prose, max_length=tokens, truncation=True, return_tensors="pt")
     vision = attention_inputs("facebook/dinov2-small", (0, 3, 6, 9, 11), pixel_values=pixels)
-    return vision | attention_inputs(language, (1, 8, 15, 22, 29), input_ids=text)
+    return vision | attention_inputs(language, (1, 8, 15, 22, 29), input_ids=text.input_ids)
 
 
 def contenders() -> dict[str, Callable[..., Any]]:

@@ -10,8 +10,8 @@ from checkout import ROOT
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def run_sample(heading, **names):
-    section = (ROOT / "docs" / "python.md").read_text(encoding="utf-8").split(f"\n## {heading}\n")[1]
+def run_sample(heading, page="python.md", **names):
+    section = (ROOT / "docs" / page).read_text(encoding="utf-8").split(f"\n## {heading}\n")[1]
     exec(re.search(r"```python\n(.*?)```", section, re.DOTALL)[1], names)  # noqa: S102
     return names
 
@@ -62,6 +62,12 @@ def test_the_sageattention_sample():
 def test_the_kernel_sample():
     names = run_sample("The kernel")
     assert (names["out"] - names["exact"]).norm() < 0.03 * names["exact"].norm()
+
+
+@pytest.mark.gpu
+def test_the_sparse_sample():
+    names = run_sample("The call", "sparse.md")
+    assert names["out"].isfinite().all() and names["density"].shape == (1, 12)
 
 
 @pytest.mark.gpu
