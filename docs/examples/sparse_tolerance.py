@@ -12,9 +12,8 @@ from torch import Tensor
 from int8_attention import kernel
 
 
-def errors_and_densities(q: Tensor, k: Tensor, v: Tensor, tolerance: float, target: str) -> Tensor:
+def errors_and_densities(q: Tensor, k: Tensor, v: Tensor, exact: Tensor, tolerance: float, target: str) -> Tensor:
     """[2, heads]: the relative L2 error in tolerances, quantization included, and the share of tiles computed."""
-    exact = kernel.exact_attention(q, k, v)
     out, density = kernel.reference_sparse_attention(
         q, k, v, tolerance=tolerance, precision="accurate", target=target, return_density=True
     )
@@ -24,7 +23,8 @@ def errors_and_densities(q: Tensor, k: Tensor, v: Tensor, tolerance: float, targ
 def measure(saved: dict[str, Tensor], target: str) -> None:
     for model in sorted({name.split()[0] for name in saved}):
         layers = sorted({name[:-2] for name in saved if name.startswith(model)})
-        calls = [(saved[f"{layer}.q"], saved[f"{layer}.k"], saved[f"{layer}.v"]) for layer in layers]
+        inputs = ([saved[f"{layer}.{part}"] for part in "qkv"] for layer in layers)
+        calls = [(q, k, v, kernel.exact_attention(q, k, v)) for q, k, v in inputs]
         for preset, tolerance in kernel.TOLERANCES.items():
             errors, densities = torch.cat([errors_and_densities(*call, tolerance, target) for call in calls], 1)
             print(
