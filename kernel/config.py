@@ -152,10 +152,14 @@ def choose_tiles(target: str, head_dim: int, precision: str, room: Room = Room.N
         overlap = fast and 48 < head_dim <= 64 and room == Room.NONE
         deep = tiling(wgmma=True, crude=fast, warps=warps, overlap=overlap, block_n=128, stages=4)
         return deep if deep.shared_bytes <= 1024 * SHARED_KIB[target] else replace(deep, stages=3)
+    # Small heads leave registers for a longer tile, which halves the work that is done once a tile.
+    long = fast and head_dim <= 64 and not turing
+    block_n = 128 if long else 32 if turing and head_dim > 128 else 64
     if room == Room.MUCH or head_dim > (80 if turing else 128):
-        return tiling(warps=8, block_n=32 if turing and head_dim > 128 else 64)
+        return tiling(warps=8, block_n=block_n)
+    three_fit = head_dim <= 48 and not long and 80 <= capability_of(target) < 100
     # Blocks of fewer than 128 queries are as fast on Hopper, but would ask more of L2 than a GeForce card has.
-    return tiling(warps=4, slabs=2, blocks_per_sm=3 if head_dim <= 48 and 80 <= capability_of(target) < 100 else 2)
+    return tiling(warps=4, slabs=2, block_n=block_n, blocks_per_sm=3 if three_fit else 2)
 
 
 def heads_per_launch(heads: int, head_bytes: int, q_bytes: int, head_blocks: int, resident: int, keys: int) -> int:

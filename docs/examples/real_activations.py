@@ -53,7 +53,7 @@ def capture(side: int = 518, tokens: int = 1024) -> dict[str, Tensor]:
 def contenders() -> dict[str, Callable[..., Any]]:
     found: dict[str, Callable[..., Any]] = {
         "fast": kernel.attention,
-        "fast@sm_75": partial(kernel.attention, target="sm_75"),
+        "fast@sm_89": partial(kernel.attention, target="sm_89"),
         "accurate": partial(kernel.attention, precision="accurate"),
         **{f"k_range {scale}": partial(kernel.attention, k_range=scale) for scale in (0.9, 0.7, 0.5)},
     }

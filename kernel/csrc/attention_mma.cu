@@ -59,7 +59,7 @@ __device__ inline void compute_scores(u32 (&scores)[SLABS][kScores], const Query
 
 __device__ inline void add_values(Slab (&slabs)[SLABS], const u32 (&weights)[SLABS][kWeightWords], const KeyTile& tile,
                                   const Problem& problem) {
-    constexpr bool kCrowded = !FAST || V_DIM > 192 || (__CUDA_ARCH__ >= 1000 && SLABS * V_DIM > 192);
+    constexpr bool kCrowded = !FAST || V_DIM > 192 || (__CUDA_ARCH__ >= 1000 && SLABS * (V_DIM + BLOCK_N) > 320);
     const u32 (&last)[kWeightWords] = weights[SLABS - 1];
     if (kCrowded) limit_overlap(last[kWeightWords - 1] + last[kWeightWords - 2], problem);
     UNROLL for (int block = 0; block < V_DIM / 16; ++block) {

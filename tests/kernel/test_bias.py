@@ -10,9 +10,9 @@ from int8_attention.kernel import weights
 from .engines import Engine, all_engines, oracle
 
 
-def gain(engine, sharpness):
+def gain(engine, sharpness, dim=128):
     """The part of the error that scales the result's distance from V's mean."""
-    q, k, v = engine.inputs(1, 4, 1024, 2048, 128, dtype=torch.float32)
+    q, k, v = engine.inputs(1, 4, 1024, 2048, dim, dtype=torch.float32)
     q = sharpness * q
     away = oracle(q, k, v) - v.mean(2, keepdim=True)
     # Rounding Q and K adds noise of the limit's size, of which `accurate` has the same.
@@ -22,10 +22,11 @@ def gain(engine, sharpness):
 
 @all_engines
 @pytest.mark.parametrize("sharpness", [0.5, 1, 2, 4])
-def test_rounding_the_weights_neither_sharpens_nor_flattens(engine, sharpness):
+@pytest.mark.parametrize("dim", [64, 128])
+def test_rounding_the_weights_neither_sharpens_nor_flattens(engine, sharpness, dim):
     if (engine.device, engine.precision) == ("cpu", "accurate"):
         pytest.skip("it is the yardstick")
-    assert gain(engine, sharpness) < 0.0008
+    assert gain(engine, sharpness, dim) < 0.0008
 
 
 def test_without_the_nudges_it_would(monkeypatch):
