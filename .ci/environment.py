@@ -28,6 +28,7 @@ def create() -> None:
 
 
 def install(*arguments: str | Path) -> None:
-    command = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *arguments]
+    # Few of the installed modules are ever imported, and those are compiled then.
+    command = [PYTHON, "-m", "pip", "install", "--quiet", "--no-compile", "--disable-pip-version-check", *arguments]
     if subprocess.call(command):
         sys.exit(f"pip could not install {' '.join(map(str, arguments))}: its message is above.")

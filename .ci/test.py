@@ -39,6 +39,7 @@ def second_nvrtc() -> dict[str, str]:
     return {"NVRTC_12_PATH": str(library)}
 
 
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every process that the tests start compiles torch again
 create()
 install("torchvision==0.29.1", *TORCH_INDEX)
 install("--requirement", ROOT / ".ci" / "requirements.txt")

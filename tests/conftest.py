@@ -20,7 +20,7 @@ from host.fixtures import server, server_base  # noqa: E402, F401
 
 
 def pytest_addoption(parser):
-    parser.addoption("--release", action="store_true", help="compile the full matrix, and fail without ComfyUI")
+    parser.addoption("--release", action="store_true", help="run the full matrices, and fail without ComfyUI")
 
 
 def pytest_configure(config):

@@ -24,6 +24,8 @@ TIMED = ("summary", "steps", "int8_report")
 
 @pytest.fixture(scope="module", params=WINDOWS)
 def window(browser, request):
+    if request.param not in ONE_OF_EACH and not request.config.getoption("release"):
+        pytest.skip("the other two pairings of front end and renderer run with --release")
     server = request.getfixturevalue("server" if "pinned" in request.param else "newer_server")
     window = Editor(browser, server, vue="vue" in request.param, height=900)
     window.name = request.param
