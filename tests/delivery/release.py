@@ -23,6 +23,8 @@ from host import comfyui, models
 from int8_attention import kernel
 from int8_attention.bench import cli, peers, shapes
 from int8_attention.bench.contenders import variants
+from int8_attention.bench.quality import weights
+from int8_attention.bench.quality.model import SmallWan
 from int8_attention.bench.results import Results
 from int8_attention.bench.runner import Benchmark
 from int8_attention.kernel import diffusers
@@ -114,6 +116,15 @@ def _benchmark_results():
     return json.loads(results.to_json())
 
 
+def _quality_results(scratch):
+    """Of untrained weights, which give the file the same fields."""
+    path, folder = scratch / "model.safetensors", scratch / "quality"
+    weights.save(SmallWan(), path)
+    small = "--engine reference --grid 2 8 16 --steps 2 --seeds 2 --variants fast balanced --peers"
+    cli.main(["quality", "--weights", str(path), "--output", str(folder), *small.split()])
+    return json.loads((folder / "quality.json").read_text("utf-8"))
+
+
 def _record(scratch):
     version = re.search(r'^version = "(.+)"', (ROOT / "pyproject.toml").read_text("utf-8"), re.MULTILINE)[1]
     folder = RELEASES / version
@@ -127,6 +138,7 @@ def _record(scratch):
         "profile": json.loads(comfy.run("Int8SaveProfile", schedule=schedule)[0]),
         "timing": timed_run(comfy, work, schedule),
         "results": _benchmark_results(),
+        "quality": _quality_results(scratch),
         "workflows": {
             name: [node for node in workflow["nodes"] if node["type"].startswith("Int8")]
             for name, workflow in workflows.items()

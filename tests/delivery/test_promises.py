@@ -1,6 +1,7 @@
 """What was written against a release keeps working, and what was stored with it opens whole."""
 
 import json
+import shutil
 from collections import Counter
 
 import pytest
@@ -8,6 +9,7 @@ import release
 
 from int8_attention.bench import output
 from int8_attention.bench.cli import main
+from int8_attention.bench.quality.scores import Scores
 
 FOLDERS = sorted(release.RELEASES.iterdir())
 
@@ -100,6 +102,14 @@ def test_benchmark_results_open_whole(recorded, tmp_path):
     assert main(["report", str(path)]) == 0
     error = recorded["results"]["rows"][0]["cells"][0]["errors"]["relative_l2"]
     assert f"| {error:.2%} |" in (tmp_path / "report.md").read_text()
+
+
+@pytest.mark.parametrize("path", sorted(release.RELEASES.glob("*/quality.json")), ids=lambda path: path.parent.name)
+def test_quality_results_open_whole(path, tmp_path):
+    stored = json.loads(path.read_bytes())
+    assert lost_values(stored, json.loads(Scores.from_json(path.read_bytes()).to_json())) == {}
+    assert main(["report", shutil.copy(path, tmp_path)]) == 0
+    assert f"| {stored['rows'][-1]['figures']['relative_l2']:.2%} |" in (tmp_path / "quality.md").read_text()
 
 
 def test_a_profile_opens_whole_from_a_file_and_from_pasted_text(recorded, comfy):
