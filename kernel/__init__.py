@@ -1,20 +1,20 @@
 """INT8 attention for NVIDIA GPUs. Needs only torch: the CUDA sources are compiled on first use."""
 
 from . import layers
-from .call_forms import int8_attention, int8_attention_forward
-from .cards import environment, kernel_name
-from .config import MAX_HEAD_DIM, PRECISIONS, TARGETS, TOLERANCES
-from .dispatch import attention
-from .errors import AttentionError, KernelUnavailable
-from .exact import exact_attention
+from .calls.dense import attention
+from .calls.forms import int8_attention, int8_attention_forward
+from .calls.sage import sageattn, sageattn_varlen
+from .calls.sdpa import scaled_dot_product_attention
+from .calls.sparse import sparse_attention
+from .contract.errors import AttentionError, KernelUnavailable
+from .contract.tiles import MAX_HEAD_DIM, PRECISIONS, TARGETS, TOLERANCES
 from .jit.cache import cache_directory, set_cache_directory
-from .reference import reference_attention, reference_sparse_attention
-from .sage import sageattn, sageattn_varlen
-from .sdpa import scaled_dot_product_attention
-from .selfcheck import self_check
-from .sparse import sparse_attention
-from .speed_rule import is_faster, is_sparse_faster
-from .stages import record_stages
+from .reference.attention import reference_attention, reference_sparse_attention
+from .reference.exact import exact_attention
+from .runtime.cards import environment, kernel_name
+from .runtime.selfcheck import self_check
+from .runtime.speed_rule import is_faster, is_sparse_faster
+from .runtime.stages import record_stages
 
 __all__ = [
     "MAX_HEAD_DIM",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from .dispatch import attention
+from .calls.dense import attention
 
 
 class Int8Attention(nn.Module):

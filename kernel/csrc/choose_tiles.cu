@@ -1,4 +1,4 @@
-// The three kernels that choose a sparse call's key tiles. drawing.py and survey.py are their specification.
+// The three kernels that choose a sparse call's key tiles. draw.py and survey.py are their specification.
 #include "draw.cuh"
 #include "pool.cuh"
 #include "survey.cuh"

@@ -1,4 +1,4 @@
-// From the tiles' needs to their chances, and to the list of those that are drawn. drawing.py has the reasoning.
+// From the tiles' needs to their chances, and to the list of those that are drawn. draw.py has the reasoning.
 #pragma once
 
 #include "key_tiles.cuh"

@@ -1,4 +1,4 @@
-// How quantized data lies in scratch memory. Sizes arrive as definitions from config.py; shared.cuh is shared.py.
+// How quantized data lies in scratch memory. Sizes arrive as definitions from tiles.py; shared.cuh is structs.py.
 #pragma once
 
 #include "shared.cuh"

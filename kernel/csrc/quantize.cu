@@ -1,4 +1,4 @@
-// One pass that turns Q, K and V, in any strides, into packed tiles. quantization.py is its specification.
+// One pass that turns Q, K and V, in any strides, into packed tiles. quantize.py is its specification.
 #include "quantize_scores.cuh"
 #include "quantize_values.cuh"
 #include "statistics.cuh"

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import TOLERANCES
-from ..config import PRECISIONS
+from ..contract.tiles import PRECISIONS
 from ..policy import DEFAULT_MAX_ERROR, ENGINES, Settings, find_blocks
 from ..policy.block_list import BlockList
 from ..policy.blocks import uncompiled

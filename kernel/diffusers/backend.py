@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..sdpa import as_autocast_would, why_torch_only
+from ..calls.sdpa import as_autocast_would, why_torch_only
 from .offer import OPERATOR
 from .patch import Place
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_flash_attention
 
 from .._ops import add_op_namespace_prefix
-from ..exact import token_major_like
+from ..calls.sdpa import in_token_major_memory, torch_attention
 from ..policy import Call
-from ..sdpa import in_token_major_memory, torch_attention
+from ..reference.exact import token_major_like
 from .patch import Place
 
 

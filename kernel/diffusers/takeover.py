@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..sdpa import as_autocast_would, torch_attention, why_torch_only
+from ..calls.sdpa import as_autocast_would, torch_attention, why_torch_only
 from .offer import OPERATOR, offer
 from .patch import Place
 

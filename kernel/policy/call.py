@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..masks import runs_dense
+from ..contract.masks import runs_dense
 
 Shape = tuple[int, int, int, int, int]  # batch, heads, queries, keys, head dim
 

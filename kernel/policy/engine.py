@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..cards import kernel_name
-from ..checks import INPUT_TYPES
-from ..config import MAX_HEAD_DIM, PRECISIONS
-from ..dispatch import attention
-from ..errors import KernelUnavailable
-from ..reference import reference_attention, reference_sparse_attention
-from ..sparse import sparse_attention
-from ..speed_rule import is_faster, is_sparse_faster
+from ..calls.dense import attention
+from ..calls.sparse import sparse_attention
+from ..contract.checks import INPUT_TYPES
+from ..contract.errors import KernelUnavailable
+from ..contract.tiles import MAX_HEAD_DIM, PRECISIONS
+from ..reference.attention import reference_attention, reference_sparse_attention
+from ..runtime.cards import kernel_name
+from ..runtime.speed_rule import is_faster, is_sparse_faster
 from .call import Call
 from .route import Route
 

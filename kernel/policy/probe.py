@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .. import masks
-from ..exact import exact_attention
-from ..sdpa import torch_attention
+from ..calls.sdpa import torch_attention
+from ..contract import masks
+from ..reference.exact import exact_attention
 from .call import Call
 
 ROWS = 64

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..config import PRECISIONS
+from ..contract.tiles import PRECISIONS
 
 STOCK = "stock"
 LADDER = (*PRECISIONS, STOCK)  # from the cheapest to the most exact

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..config import PRECISIONS
-from ..errors import AttentionError
+from ..contract.errors import AttentionError
+from ..contract.tiles import PRECISIONS
 from .call import Call
 from .engine import Engine, Fit
 from .guard import DEFAULT_MAX_ERROR, Guard, Layer

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..sdpa import as_autocast_would, torch_attention
+from ..calls.sdpa import as_autocast_would, torch_attention
 from .call import Call
 from .route import Declined
 

@@ -26,7 +26,7 @@ def outside(folder, allowed):
 
 @pytest.mark.parametrize(
     ("folder", "below"),
-    [("kernel/jit", (".kernel.jit", ".kernel.errors")), ("kernel", (".kernel",)), ("bench", (".bench", ".kernel"))],
+    [("kernel/jit", (".kernel.jit",)), ("kernel", (".kernel",)), ("bench", (".bench", ".kernel"))],
 )
 def test_a_layer_imports_only_itself_and_those_below(folder, below):
     assert outside(folder, lambda name: not name.startswith(".") or name.startswith(below)) == []

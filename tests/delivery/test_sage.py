@@ -9,7 +9,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from int8_attention import kernel
-from int8_attention.kernel import AttentionError, sage, sageattn, sageattn_varlen
+from int8_attention.kernel import AttentionError, sageattn, sageattn_varlen
+from int8_attention.kernel.calls import sage
 
 LIMIT = 0.03
 # SageAttention's own error on these inputs is about 4%.

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from int8_attention import kernel
 from int8_attention.kernel import scaled_dot_product_attention as ours
-from int8_attention.kernel import sdpa
+from int8_attention.kernel.calls import sdpa
 
 torchs = F.scaled_dot_product_attention
 LONG = 100

@@ -12,14 +12,14 @@ import kernel  # noqa: E402
 
 def let_every_lane_arrive():
     """Racecheck does not credit a warp's reads to the one lane that releases a tile after __syncwarp."""
-    sources = kernel.cards.sources()
+    sources = kernel.runtime.cards.sources()
     for name, one_lane, all_lanes in (
         ("wgmma.cuh", "elect.sync _|chosen, -1; @chosen mbarrier", "mbarrier"),
         ("attention_wgmma.cu", "init(4 * kConsumers)", "init(128 * kConsumers)"),
     ):
         assert one_lane in sources[name]
         sources[name] = sources[name].replace(one_lane, all_lanes)
-    kernel.cards.sources = lambda: sources
+    kernel.runtime.cards.sources = lambda: sources
 
 
 def calls(target, precision):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from int8_attention import kernel
-from int8_attention.kernel.plan import check_limits
+from int8_attention.kernel.runtime.plan import check_limits
 
 from .engines import Engine
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from int8_attention.kernel import weights
+from int8_attention.kernel.reference import weights
 
 from .engines import Engine, all_engines, oracle
 

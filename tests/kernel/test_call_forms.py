@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from int8_attention import kernel
-from int8_attention.kernel import call_forms
+from int8_attention.kernel.calls import forms
 
 from .engines import Engine
 
@@ -12,7 +12,7 @@ SCALES = torch.tensor([1.0, 0.5, 0.75])
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def engine(request, monkeypatch):
     if request.param == "cpu":
-        monkeypatch.setattr(call_forms, "attention", kernel.reference_attention)
+        monkeypatch.setattr(forms, "attention", kernel.reference_attention)
     return Engine(request.param, "fast")
 
 

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from int8_attention import kernel
-from int8_attention.kernel import cards, config, launch, selfcheck, speed_rule, variants
+from int8_attention.kernel.contract import tiles as config
 from int8_attention.kernel.jit.errors import JitError
+from int8_attention.kernel.runtime import cards, launch, selfcheck, speed_rule, variants
 
 from .engines import Engine, gpu_engines
 

@@ -13,10 +13,10 @@ import pytest
 import torch
 
 from int8_attention.kernel import PRECISIONS, TARGETS
-from int8_attention.kernel.config import SHARED_KIB, Room, capability_of, choose_tiles, needs_room
+from int8_attention.kernel.contract.tiles import SHARED_KIB, Room, capability_of, choose_tiles, needs_room
 from int8_attention.kernel.jit.errors import JitError
 from int8_attention.kernel.jit.nvrtc import Nvrtc, find_nvrtc
-from int8_attention.kernel.variants import Variant, architecture, sources
+from int8_attention.kernel.runtime.variants import Variant, architecture, sources
 
 DIMS = (32, 40, 64, 72, 80, 96, 128, 160, 256)
 KEY_MASKS = ({"mask_dtype": torch.bool}, {"mask_dtype": torch.bfloat16})

@@ -8,7 +8,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 
 from int8_attention import kernel
-from int8_attention.kernel import dispatch, launch, plan, sparse
+from int8_attention.kernel.calls import dense, sparse
+from int8_attention.kernel.runtime import launch, plan
 
 from .engines import Engine, gpu_engines, worst_head
 
@@ -150,8 +151,8 @@ def test_fake_tensors_get_the_real_layout():
 @pytest.mark.parametrize(
     ("operator", "options"),
     [
-        (dispatch._operator, (None, False, "fast", None, None, False)),
-        (dispatch._operator, (None, False, "fast", None, None, True)),
+        (dense._operator, (None, False, "fast", None, None, False)),
+        (dense._operator, (None, False, "fast", None, None, True)),
         (sparse._operator, (0.1, 0.5, 3, None, "fast", None)),
     ],
     ids=["dense", "lse", "sparse"],

@@ -9,12 +9,12 @@ from typing import Optional
 import torch
 from torch import Tensor
 
-from ._ops import add_op_namespace_prefix
-from .dispatch import attention
-from .errors import AttentionError, KernelUnavailable
-from .exact import token_major_like
-from .masks import runs_dense
-from .speed_rule import is_faster
+from .._ops import add_op_namespace_prefix
+from ..contract.errors import AttentionError, KernelUnavailable
+from ..contract.masks import runs_dense
+from ..reference.exact import token_major_like
+from ..runtime.speed_rule import is_faster
+from .dense import attention
 
 # Not looked up in torch.nn.functional, where a program may have put the function below.
 torch_attention = torch._C._nn.scaled_dot_product_attention

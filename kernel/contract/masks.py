@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .config import round_up
-from .shared import MASKED_BELOW
+from .structs import MASKED_BELOW
+from .tiles import round_up
 
 _ABSORBING = -1e20
 

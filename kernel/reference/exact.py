@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from . import masks
-from .checks import INPUT_TYPES, check_tensors, softmax_scale
+from ..contract import masks
+from ..contract.checks import INPUT_TYPES, check_tensors, softmax_scale
 
 _CHUNK_SCORES = 1 << 23
 

@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .config import Format, round_up
-from .shared import (
+from ..contract.structs import (
     HALF_SUM_RANGE,
     LOUD_VALUE,
     MEAN_STEPS,
@@ -23,6 +22,7 @@ from .shared import (
     TINY,
     V_HEADROOM,
 )
+from ..contract.tiles import Format, round_up
 
 
 @dataclass

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from .config import Tiles, capability_of
-from .shared import header, type_code
+from ..contract.structs import header, type_code
+from ..contract.tiles import Tiles, capability_of
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Variant:
 
 @cache
 def sources() -> dict[str, str]:
-    folder = Path(__file__).parent / "csrc"
+    folder = Path(__file__).parents[1] / "csrc"
     return {path.name: path.read_text(encoding="utf-8") for path in folder.glob("*.cu*")} | {"shared.cuh": header()}
 
 

@@ -7,14 +7,14 @@ import logging
 import torch
 from torch import Tensor
 
-from . import masks
+from ..contract import masks
+from ..contract.checks import check_options, softmax_scale
+from ..contract.errors import KernelUnavailable
+from ..jit.errors import JitError
+from ..reference.attention import reference_sparse_attention
+from ..reference.exact import exact_attention
 from .cards import Card, card_of
-from .checks import check_options, softmax_scale
-from .errors import KernelUnavailable
-from .exact import exact_attention
-from .jit.errors import JitError
 from .plan import Extras, Plan
-from .reference import reference_sparse_attention
 from .stages import recording_into
 from .variants import Variant
 

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .checks import FLOAT32_MAX
-from .config import Tiles
-from .quantization import Quantized, channel_signs
-from .shared import KEY_RMS, POOLS, SKETCH_DIM, TILE_NOISE, TINY, TRUSTED_SPREAD
+from ..contract.checks import FLOAT32_MAX
+from ..contract.structs import KEY_RMS, POOLS, SKETCH_DIM, TILE_NOISE, TINY, TRUSTED_SPREAD
+from ..contract.tiles import Tiles
+from .quantize import Quantized, channel_signs
 
 _CHUNK_SCORES = 1 << 22
 

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import masks
+from ..contract import masks
+from ..contract.errors import AttentionError
+from ..contract.structs import BUFFERS, ORDER_THREADS, PROBLEM, QUERY_TILE, SUMMARIES_PER_LOAD, SUMMARY_TILES, type_code
+from ..contract.tiles import ceil_div, heads_per_launch, round_up, sparse_heads_per_launch
+from ..jit.driver import Function, Launches
+from ..reference.quantize import logit_unit
 from .cards import Card
-from .config import ceil_div, heads_per_launch, round_up, sparse_heads_per_launch
-from .errors import AttentionError
-from .jit.driver import Function, Launches
-from .quantization import logit_unit
-from .shared import BUFFERS, ORDER_THREADS, PROBLEM, QUERY_TILE, SUMMARIES_PER_LOAD, SUMMARY_TILES, type_code
 from .stages import mark, recording
 from .variants import Variant
 
@@ -141,7 +141,7 @@ class Plan:
         scratch = q.new_empty(self._scratch_elements)
         k_range, lse, density, seed, tolerance, fixed_density = extras
         range_at, range_value = (k_range.data_ptr(), 1.0) if isinstance(k_range, Tensor) else (0, k_range or 1.0)
-        # By position, in the order of shared.BUFFERS: names would add to every call's host time.
+        # By position, in the order of structs.BUFFERS: names would add to every call's host time.
         BUFFERS.packer.pack_into(
             launches.shared,
             0,

@@ -7,8 +7,8 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from .dispatch import attention
-from .errors import AttentionError
+from ..contract.errors import AttentionError
+from .dense import attention
 
 
 def int8_attention_forward(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -7,8 +7,16 @@ import math
 import torch
 from torch import Tensor
 
-from .config import Format
-from .shared import CRUDE_EXCESS, CRUDE_GAIN, DITHER_PER_LANE, DITHER_PER_TILE, FULL_BYTE, LARGEST_NUDGE, NUDGE_SPAN
+from ..contract.structs import (
+    CRUDE_EXCESS,
+    CRUDE_GAIN,
+    DITHER_PER_LANE,
+    DITHER_PER_TILE,
+    FULL_BYTE,
+    LARGEST_NUDGE,
+    NUDGE_SPAN,
+)
+from ..contract.tiles import Format
 
 
 def to_bytes(below_top: Tensor, first_row: int, tiles: Format) -> Tensor:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from . import masks
+from ..contract import masks
+from ..contract.checks import check_call, check_k_range, check_no_gradient, softmax_scale
+from ..contract.errors import AttentionError, KernelUnavailable
+from ..contract.tiles import needs_room
+from ..jit.errors import JitError
+from ..reference.exact import token_major_like
 from .cards import card_of
-from .checks import check_call, check_k_range, check_no_gradient, softmax_scale
-from .config import needs_room
-from .errors import AttentionError, KernelUnavailable
-from .exact import token_major_like
-from .jit.errors import JitError
 from .plan import Extras, Plan, check_limits, is_aligned
 from .selfcheck import verify
 from .variants import Variant

@@ -9,14 +9,14 @@ from contextlib import contextmanager
 
 import torch
 
-from .checks import check_target
-from .config import SHARED_KIB, Room, Tiles, choose_tiles, target_for
-from .errors import KernelUnavailable
-from .jit.cache import cache_directory, compile_cached
-from .jit.driver import Context, Function, driver_version, load_module
-from .jit.errors import JitError
-from .jit.nvrtc import find_nvrtc
-from .shared import MOST_SPARSE_TILES, ORDER_THREADS, POOL_THREADS, STATISTICS_THREADS
+from ..contract.checks import check_target
+from ..contract.errors import KernelUnavailable
+from ..contract.structs import MOST_SPARSE_TILES, ORDER_THREADS, POOL_THREADS, STATISTICS_THREADS
+from ..contract.tiles import SHARED_KIB, Room, Tiles, choose_tiles, target_for
+from ..jit.cache import cache_directory, compile_cached
+from ..jit.driver import Context, Function, driver_version, load_module
+from ..jit.errors import JitError
+from ..jit.nvrtc import find_nvrtc
 from .variants import Unit, Variant, architecture, sources
 
 Kernels = dict[str, Function]  # by the name of their stage

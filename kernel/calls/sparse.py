@@ -7,12 +7,12 @@ from typing import Any, Optional
 import torch
 from torch import Tensor
 
-from ._ops import add_op_namespace_prefix
-from .checks import check_call, check_no_gradient, check_sparsity
-from .config import TOLERANCES
-from .exact import token_major_like
-from .launch import is_direct, launch
-from .plan import Extras
+from .._ops import add_op_namespace_prefix
+from ..contract.checks import check_call, check_no_gradient, check_sparsity
+from ..contract.tiles import TOLERANCES
+from ..reference.exact import token_major_like
+from ..runtime.launch import is_direct, launch
+from ..runtime.plan import Extras
 
 
 def sparse_attention(

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .shared import (
+from ..contract.structs import (
     BISECTIONS,
     CHANCE_FLOOR,
     DENSE_FROM,

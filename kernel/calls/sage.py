@@ -8,9 +8,9 @@ from typing import Any, Optional
 import torch
 from torch import Tensor
 
-from ._ops import add_op_namespace_prefix
-from .dispatch import attention
-from .errors import AttentionError
+from .._ops import add_op_namespace_prefix
+from ..contract.errors import AttentionError
+from .dense import attention
 
 # They choose among SageAttention's kernels, or allow what is always allowed here.
 _TUNING = frozenset(

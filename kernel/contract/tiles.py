@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cache, partial
 
-from .shared import MOST_SPARSE_TILES, POOL_THREADS, POOLS, QUERY_TILE, SKETCH_DIM, SUMMARY_TILES
+from .structs import MOST_SPARSE_TILES, POOL_THREADS, POOLS, QUERY_TILE, SKETCH_DIM, SUMMARY_TILES
 
 PRECISIONS = ("fast", "accurate")
 MAX_HEAD_DIM = 256

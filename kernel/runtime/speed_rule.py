@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+from ..contract.tiles import MAX_HEAD_DIM
 from .cards import card_of
-from .config import MAX_HEAD_DIM
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import masks
-from .checks import FLOAT32_MAX, check_call, check_k_range, check_sparsity, softmax_scale
-from .config import TOLERANCES, Format, choose_tiles, needs_room, target_for
-from .drawing import Sparsity, draw
+from ..contract import masks
+from ..contract.checks import FLOAT32_MAX, check_call, check_k_range, check_sparsity, softmax_scale
+from ..contract.structs import FULL_BYTE, QK_HEADROOM, V_HEADROOM
+from ..contract.tiles import TOLERANCES, Format, choose_tiles, needs_room, target_for
+from .draw import Sparsity, draw
 from .exact import head_of, query_chunks, token_major_like
-from .quantization import Quantized, logit_unit, quantize
-from .shared import FULL_BYTE, QK_HEADROOM, V_HEADROOM
+from .quantize import Quantized, logit_unit, quantize
 from .survey import needs, summarize
 from .weights import to_bytes
 

@@ -8,8 +8,8 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
-from .config import MAX_HEAD_DIM, PRECISIONS, TARGETS
 from .errors import AttentionError
+from .tiles import MAX_HEAD_DIM, PRECISIONS, TARGETS
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 INPUT_TYPES = (*HALF_TYPES, torch.float32)
