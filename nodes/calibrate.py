@@ -8,12 +8,12 @@ from comfy_api.latest import io
 from nodes import common_ksampler  # ComfyUI's nodes.py
 
 from ..kernel.policy import Settings
+from .calibration.findings import Findings
+from .calibration.heat_map import heat_map_data, heat_map_image
+from .calibration.watching import Watch
 from .host import CATEGORY, send
 from .patching import ScheduleLink, engine_input, min_tokens_input, stock_is_flash
-from .schedules.findings import Findings
-from .schedules.heat_map import heat_map_data, heat_map_image
 from .schedules.profile import Profile
-from .watching import Watch
 
 MAX_STEPS = 200
 

@@ -6,11 +6,11 @@ import torch
 from comfy_api.latest import io
 
 from .calibrate import calibration_outputs, error_budget_input, outputs_of, watch_settings
+from .calibration.findings import Findings
+from .calibration.watching import Watch, findings_for
 from .host import CATEGORY, send
 from .patching import engine_input, min_tokens_input
-from .schedules.findings import Findings
-from .watching import Watch, findings_for
-from .wiring import upstream
+from .provenance import upstream
 
 CalibrationLink = io.Custom("INT8_CALIBRATION")
 NOT_WATCHED = (

@@ -4,10 +4,10 @@ from comfy_api.latest import io
 from comfy_execution.utils import get_executing_context
 
 from .host import CATEGORY
+from .provenance import upstream
 from .step_timer import Timing
 from .timing.history import Timer, find_run
 from .timing.report import Report
-from .wiring import upstream
 
 
 class Int8TimingReport(io.ComfyNode):

@@ -8,14 +8,14 @@ from typing import Any
 from comfy.patcher_extension import WrappersMP
 from comfy_execution.utils import get_executing_context
 
-from ..kernel.policy import Settings, find_blocks
-from .sampling.hook import KEY as ATTENTION_KEY
-from .sampling.hook import Hook
-from .schedules.calibration import Calibrator
-from .schedules.findings import Findings
-from .schedules.profile import ModelId
-from .schedules.weights import fingerprint
-from .timing.history import checksum
+from ...kernel.policy import Settings, find_blocks
+from ..sampling.hook import KEY as ATTENTION_KEY
+from ..sampling.hook import Hook
+from ..schedules.profile import ModelId
+from ..schedules.weights import fingerprint
+from ..timing.history import checksum
+from .calibrator import Calibrator
+from .findings import Findings
 
 KEY = "int8_calibration"
 OVERRULED = "an INT8 Attention node after the calibration takes its calls, so bypass that node"

@@ -8,7 +8,7 @@ import torch
 from PIL import Image, ImageDraw
 
 from ...kernel.policy import LADDER
-from .profile import Profile
+from ..schedules.profile import Profile
 
 # Dark blue at no error, through teal at the budget, to yellow at twice the budget.
 COLOURS = np.array([(30, 30, 90), (35, 145, 140), (250, 230, 40)])

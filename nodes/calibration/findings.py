@@ -7,7 +7,7 @@ import numpy as np
 
 from ...kernel import PRECISIONS
 from ...kernel.policy import STOCK
-from .profile import Level, ModelId, Profile
+from ..schedules.profile import Level, ModelId, Profile
 
 SCALES = (1.0, 0.95, 0.9, 0.8, 0.7, 0.5)
 CLEARLY_BETTER = 0.95

@@ -1,6 +1,6 @@
 import numpy as np
 
-from int8_attention.nodes.schedules.findings import MAX_LEVELS, SCALES, Findings, decide
+from int8_attention.nodes.calibration.findings import MAX_LEVELS, SCALES, Findings, decide
 from int8_attention.nodes.schedules.profile import ModelId, Profile
 
 
