@@ -7,7 +7,8 @@ from .calls.sage import sageattn, sageattn_varlen
 from .calls.sdpa import scaled_dot_product_attention
 from .calls.sparse import sparse_attention
 from .contract.errors import AttentionError, KernelUnavailable
-from .contract.tiles import MAX_HEAD_DIM, PRECISIONS, TARGETS, TOLERANCES
+from .contract.sparsity import TOLERANCES, tolerance_at
+from .contract.tiles import MAX_HEAD_DIM, PRECISIONS, TARGETS
 from .jit.cache import cache_directory, set_cache_directory
 from .reference.attention import reference_attention, reference_sparse_attention
 from .reference.exact import exact_attention
@@ -42,4 +43,5 @@ __all__ = [
     "self_check",
     "set_cache_directory",
     "sparse_attention",
+    "tolerance_at",
 ]

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._ops import add_op_namespace_prefix
 from ..contract.checks import check_call, check_k_range, check_no_gradient
 from ..reference.exact import token_major_like
-from ..runtime.launch import is_direct, launch
+from ..runtime.launch import Options, is_direct, launch
 from ..runtime.plan import Extras
 
 _NO_EXTRAS = Extras()
@@ -51,7 +51,7 @@ def attention(
     """
     if not return_lse and is_direct(q, k, v, mask):
         extras = _NO_EXTRAS if k_range is None else Extras(k_range)
-        return launch(q, k, v, mask, (scale, causal, precision, target, False), extras)
+        return launch(q, k, v, mask, Options(scale, causal, precision, target), extras)
     check_call(q, k, v, mask, scale, causal, precision, target)
     check_no_gradient(q, k, v, mask)
     check_k_range(k_range, q.device)
@@ -79,7 +79,7 @@ def _operator(
     if k.numel() == 0:
         lse.fill_(-torch.inf)
     extras = Extras(k_range, lse if return_lse else None)
-    return launch(q, k, v, mask, (scale, causal, precision, target, False), extras), lse
+    return launch(q, k, v, mask, Options(scale, causal, precision, target), extras), lse
 
 
 @_operator.register_fake

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from numbers import Integral, Real
+from numbers import Real
 
 import torch
 from torch import Tensor
@@ -74,15 +74,6 @@ def check_k_range(k_range: float | Tensor | None, device: torch.device) -> None:
             )
     elif k_range is not None and not (isinstance(k_range, (float, Real)) and 0 < k_range < FLOAT32_MAX):
         raise AttentionError(f"k_range is {k_range!r}; it must be a finite number above 0, or None", "k_range")
-
-
-def check_sparsity(tolerance: float, density: float | None, seed: int) -> None:
-    if not (isinstance(tolerance, (float, Real)) and 0 <= tolerance <= 1):
-        raise AttentionError(f"tolerance is {tolerance!r}; it must be a relative error from 0 to 1", "tolerance")
-    if density is not None and not (isinstance(density, (float, Real)) and 1e-6 <= density <= 1):
-        raise AttentionError(f"density is {density!r}; it must be None or a share from 1e-6 to 1", "density")
-    if not (isinstance(seed, (int, Integral)) and 0 <= seed < 2**63):
-        raise AttentionError(f"seed is {seed!r}; it must be an integer from 0 to 2**63 - 1", "seed")
 
 
 def check_call(

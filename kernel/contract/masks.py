@@ -38,6 +38,11 @@ def runs_dense(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> bool:
     return mask is not None and is_dense(compact(mask), q.shape[1] // max(k.shape[1], 1), causal)
 
 
+def runs_backwards(dense_mask: bool, causal: bool, text_last: bool) -> bool:
+    """Whether tokens are counted from the last one. Behind prompts of any length, a video then has the same tiles."""
+    return not (dense_mask or causal or text_last)
+
+
 def live_keys(mask: Tensor, group: int, causal: bool) -> Tensor:
     """True where some query attends to the key: [batch or 1, key heads or 1, 1, keys or 1] from a compact mask."""
     if mask.dtype != torch.bool:

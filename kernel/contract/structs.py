@@ -60,6 +60,7 @@ CHANCE_FLOOR = 0.05  # of the mean need: the estimate may have missed a tile
 DENSE_FROM = 0.9
 LEVELS_PER_OCTAVE = 16.0
 MOST_LEVELS = 192.0
+GOLDEN_STEP = 0x9E3779B9 - 2**32  # of a tile's random number, from one sampling step to the next
 BISECTIONS = 15
 LEAST_LOG_GAIN = -12.0
 MOST_LOG_GAIN = 20.0
@@ -69,7 +70,7 @@ ORDER_THREADS = 256
 # A tensor's dtype is passed as its place here.
 TYPES = ("absent", "bool", "float16", "bfloat16", "float32")
 
-_CODES = {"int": "i", "i64": "q", "u64": "Q", "float": "f", "Strides": "4q"}
+_CODES = {"int": "i", "i64": "q", "u32": "I", "u64": "Q", "float": "f", "Strides": "5q"}
 
 
 class Struct:
@@ -106,6 +107,7 @@ BUFFERS = Struct(
     "float*: lse, density",  # each null if it is not wanted
     "u8*: scratch",
     "u64: seed",
+    "u32: step",
     "float: k_range, tolerance, fixed_density",  # a fixed density of 0 leaves it to the tolerance
 )
 
@@ -115,6 +117,7 @@ PROBLEM = Struct(
     "Strides: input[3], mask, key_mask",
     "i64: query_tiles_at, key_tiles_at, summaries_at, draws_at, counts_at, totals_at, queue_at",
     "int: kv_heads, group, queries, keys, query_tiles, key_tiles, first_head, head_count, key_mask_type",
+    "int: first_row, row_step",  # of the output
     "float: scale, logit_unit, q_sign",
 )
 
@@ -139,7 +142,7 @@ def header() -> str:
             "using u64 = unsigned long long; using i64 = long long;",
             *constants,
             f"enum Type {{ {', '.join(map(camel, TYPES))} }};",
-            "struct Strides { i64 batch, head, token, channel; };",
+            "struct Strides { i64 batch, head, token, channel, start; };",
             BUFFERS.definition(),
             PROBLEM.definition(),
         ]

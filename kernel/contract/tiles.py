@@ -10,7 +10,6 @@ from .structs import MOST_SPARSE_TILES, POOL_THREADS, POOLS, QUERY_TILE, SKETCH_
 
 PRECISIONS = ("fast", "accurate")
 MAX_HEAD_DIM = 256
-TOLERANCES = {"balanced": 0.055, "aggressive": 0.15}
 
 # The most shared memory that one block may ask for, in KiB.
 SHARED_KIB = {

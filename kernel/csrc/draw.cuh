@@ -11,16 +11,16 @@ __device__ inline u32 mix(u32 x) {
 
 // Uniform in [0, 1), and spread evenly over every run of tiles.
 struct RandomNumbers {
-    u32 key;
+    u32 key, turn;
 
-    __device__ RandomNumbers(u64 seed, u32 head, u32 block)
-        : key(mix(mix(mix(mix(u32(seed)) + u32(seed >> 32)) + head) + block)) {}
+    __device__ RandomNumbers(u64 seed, u32 step, u32 head, u32 block)
+        : key(mix(mix(mix(mix(u32(seed)) + u32(seed >> 32)) + head) + block)), turn(step * kGoldenStep) {}
 
     // Each round lets a bit depend only on the bits below it.
     __device__ float operator[](int tile) const {
         u32 x = __brev(tile) + key;
         UNROLL for (int round = 1; round <= 4; ++round) x ^= x * (mix(key + round) & ~1u);
-        return float(x >> 8) * 0x1p-24f;
+        return float((x + turn) >> 8) * 0x1p-24f;
     }
 };
 
@@ -95,7 +95,7 @@ __device__ inline void draw(const Buffers& buffers, const Problem& problem, u32 
     if (threadIdx.x >= 32) return;
     const Chances chances(needs, problem.key_tiles, buffers.tolerance, buffers.fixed_density);
     const u32 head = flat_head(problem, item.query_head) % (problem.kv_heads * problem.group);
-    const RandomNumbers random(buffers.seed, head, item.first_query / BLOCK_M);
+    const RandomNumbers random(buffers.seed, buffers.step, head, item.first_query / BLOCK_M);
     Visit* list = draws(buffers, problem, index);
     int count = 0;
     for (int first = 0; first < problem.key_tiles; first += 32) {

@@ -34,7 +34,7 @@ __device__ inline void store_output(const Slab& slab, const Buffers& buffers, co
     Element* row[2];
     float zero[2], factor[2], keep[2];
     UNROLL for (int r = 0; r < 2; ++r) {
-        const i64 token = i64(flat / heads) * problem.queries + query + 8 * r;
+        const i64 token = i64(flat / heads) * problem.queries + output_row(problem, query + 8 * r);
         row[r] = static_cast<Element*>(buffers.out) + (token * heads + flat % heads) * HEAD_DIM;
         const float sum = lanes_sum<4>(slab.total[r]);
         factor[r] = sum == 0.0f ? 0.0f : 1.0f / kLiftedStep * reciprocal(sum);
@@ -42,7 +42,7 @@ __device__ inline void store_output(const Slab& slab, const Buffers& buffers, co
         // A fully masked row gives zeros, and a query that is not finite gives NaN.
         keep[r] = fmaf(r ? q_scale.y : q_scale.x, 0.0f, sum == 0.0f ? 0.0f : 1.0f / kVHeadroom);
         if (buffers.lse && quad == 0 && query + 8 * r < problem.queries) {
-            float* lse = buffers.lse + i64(flat) * problem.queries + query + 8 * r;
+            float* lse = buffers.lse + i64(flat) * problem.queries + output_row(problem, query + 8 * r);
             *lse = fmaf(slab.reference[r] + (fast_log2(sum) - kLogUnitWeight), 1 / kLog2E, __ldcg(lse));
         }
     }

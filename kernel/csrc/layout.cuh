@@ -106,7 +106,12 @@ __device__ inline const Element* input(const Buffers& buffers, int role) {
 // The offset of a launch's `head`th key head; with a `group`, of the first query head that shares it.
 __device__ inline i64 head_offset(const Problem& problem, const Strides& strides, int head, int group = 1) {
     const u32 flat = problem.first_head + head, heads = problem.kv_heads;
-    return flat / heads * strides.batch + flat % heads * group * strides.head;
+    return strides.start + flat / heads * strides.batch + flat % heads * group * strides.head;
+}
+
+// Where a query's results go. Most calls count tokens from the last one.
+__device__ inline int output_row(const Problem& problem, int query) {
+    return problem.first_row + problem.row_step * query;
 }
 
 // A launch's query head, counted across the whole batch.

@@ -134,7 +134,7 @@ __device__ inline void quantize_queries(const Buffers& buffers, const Problem& p
             // What removing K's mean takes from every logit of the row. The epilogue adds the rest.
             const float removed = raw.dot(smem.conditioning.direction) * (problem.scale / kQkHeadroom);
             float* lse = buffers.lse + i64(flat_head(problem, query_head)) * problem.queries;
-            if (threadIdx.x % 4 == 0 && query < problem.queries) lse[query] = removed;
+            if (threadIdx.x % 4 == 0 && query < problem.queries) lse[output_row(problem, query)] = removed;
         }
         raw.condition(x, smem.conditioning);
         if (query + kQuarter < end) load(query + kQuarter);

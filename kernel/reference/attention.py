@@ -10,10 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..contract import masks
-from ..contract.checks import FLOAT32_MAX, check_call, check_k_range, check_sparsity, softmax_scale
+from ..contract.checks import FLOAT32_MAX, check_call, check_k_range, softmax_scale
+from ..contract.sparsity import TOLERANCES, Sparsity
 from ..contract.structs import FULL_BYTE, QK_HEADROOM, V_HEADROOM
-from ..contract.tiles import TOLERANCES, Format, choose_tiles, needs_room, target_for
-from .draw import Sparsity, draw
+from ..contract.tiles import Format, choose_tiles, needs_room, target_for
+from .draw import draw
 from .exact import head_of, query_chunks, token_major_like
 from .quantize import Quantized, logit_unit, quantize
 from .survey import needs, summarize
@@ -54,11 +55,13 @@ def reference_sparse_attention(
     precision: str = "fast",
     target: str | None = None,
     return_density: bool = False,
+    step: int = 0,
+    text_last: bool = False,
 ) -> Any:
     """`sparse_attention` in plain torch, with the same draws but for the rare one that rounding tips."""
-    check_sparsity(tolerance, density, seed)
-    sparsity = None if density == 1 else Sparsity(tolerance, density, int(seed))
-    out, _, drawn = _attend_heads(q, k, v, mask, scale, False, precision, target, None, sparsity)
+    Sparsity(tolerance, density, seed, step).check()
+    sparsity = None if density == 1 else Sparsity(tolerance, density, int(seed), int(step))
+    out, _, drawn = _attend_heads(q, k, v, mask, scale, False, precision, target, None, sparsity, text_last)
     return (out, drawn) if return_density else out
 
 
@@ -74,6 +77,7 @@ def _attend_heads(
     target: str | None,
     k_range: float | Tensor | None,
     sparsity: Sparsity | None,
+    text_last: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output, each row's log-sum-exp and each head's density."""
     check_call(q, k, v, mask, scale, causal, precision, target)
@@ -95,11 +99,18 @@ def _attend_heads(
     k_range = torch.as_tensor(1.0 if k_range is None else k_range, dtype=torch.float32, device=q.device).reshape(())
     k_range = torch.where((k_range > 0) & k_range.isfinite(), k_range, 1.0)
     group = heads // kv_heads
+    mask = None if mask is None else masks.compact(mask)
+    dense_mask = mask is not None and masks.is_dense(mask, group, causal)
+    backwards = masks.runs_backwards(dense_mask, causal, text_last)
+
+    def in_order(x: Tensor, axis: int) -> Tensor:
+        return x.flip(axis) if backwards else x
+
     live = torch.ones(1, 1, 1, keys, dtype=torch.bool, device=q.device)
     if mask is not None:
-        mask = masks.compact(mask)
+        mask = in_order(mask, 3)
         live = live & masks.live_keys(mask, group, causal)
-    if not tiles.can_be_sparse(keys) or (mask is not None and masks.is_dense(mask, group, causal)):
+    if not tiles.can_be_sparse(keys) or dense_mask:
         sparsity = None
     largest = torch.finfo(q.dtype).max
 
@@ -117,16 +128,17 @@ def _attend_heads(
                 logits += log_weights[block].repeat_interleave(tiles.block_n, 1)
             result, log_total = _attend(logits, rows.start, data, tiles)
             out[batch, head, rows] = result.clamp(-largest, largest)
-            # Removing K's mean took the same from every logit of a row.
-            removed = q[batch, head, rows].float() @ data.k_mean * (scale / QK_HEADROOM)
-            lse[batch, head, rows] = log_total * math.log(2) + removed
+            lse[batch, head, rows] = log_total * math.log(2)
+        # Removing K's mean took the same from every logit of a row.
+        removed = q[batch, head].float() @ data.k_mean * (scale / QK_HEADROOM)
+        out[batch, head], lse[batch, head] = in_order(out[batch, head], 0), in_order(lse[batch, head], 0) + removed
 
     with torch.autocast(q.device.type, enabled=False):
         for batch in range(batches):
             for kv_head in range(kv_heads):
                 first = kv_head * group
-                signed_q = q[batch, first : first + group].float() * math.copysign(1, scale)
-                head_k, head_v = k[batch, kv_head].float(), v[batch, kv_head].float()
+                signed_q = in_order(q[batch, first : first + group], 1).float() * math.copysign(1, scale)
+                head_k, head_v = (in_order(x[batch, kv_head], 0).float() for x in (k, v))
                 data = quantize(signed_q, head_k, head_v, head_of(live, batch, kv_head)[0], k_range, tiles)
                 for head in range(first, first + group):
                     attend_head(data, batch, head)

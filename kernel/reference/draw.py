@@ -8,16 +8,16 @@ whose variance would still be too large. One tile errs by at most 1 / gain, whic
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
+from ..contract.sparsity import Sparsity
 from ..contract.structs import (
     BISECTIONS,
     CHANCE_FLOOR,
     DENSE_FROM,
     EVEN_SPENDING,
+    GOLDEN_STEP,
     LEAST_LOG_GAIN,
     LEVELS_PER_OCTAVE,
     MOST_LEVELS,
@@ -29,19 +29,14 @@ from ..contract.structs import (
 _WORD = 2**32 - 1
 
 
-class Sparsity(NamedTuple):
-    tolerance: float
-    density: float | None
-    seed: int
-
-
 def draw(needs: Tensor, head: int, sparsity: Sparsity) -> Tensor:
     """log2 of each tile's weight, [blocks of queries, key tiles]; -inf for one that is not drawn."""
     chance = chances(needs, sparsity.tolerance, sparsity.density)
     # The chance is rounded before the draw, so the weight is exactly its inverse.
     log_weight = (-LEVELS_PER_OCTAVE * chance.log2()).round().clamp(0, MOST_LEVELS) / LEVELS_PER_OCTAVE
     blocks, tiles = needs.shape
-    drawn = (chance > 0) & (random_numbers(sparsity.seed, head, blocks, tiles, needs.device) < (-log_weight).exp2())
+    numbers = random_numbers(sparsity.seed, head, blocks, tiles, needs.device, sparsity.step)
+    drawn = (chance > 0) & (numbers < (-log_weight).exp2())
     return log_weight.where(drawn, -torch.inf)
 
 
@@ -68,7 +63,7 @@ def chances(needs: Tensor, tolerance: float, density: float | None) -> Tensor:
     return at(unit * high.exp2())
 
 
-def random_numbers(seed: int, head: int, blocks: int, tiles: int, device: torch.device) -> Tensor:
+def random_numbers(seed: int, head: int, blocks: int, tiles: int, device: torch.device, step: int = 0) -> Tensor:
     """Uniform in [0, 1), and spread evenly over every run of tiles, so that their errors cancel.
 
     A tile's number does not depend on any chance, so like inputs, such as CFG's two prompts, get like draws.
@@ -77,11 +72,11 @@ def random_numbers(seed: int, head: int, blocks: int, tiles: int, device: torch.
     key = _mix(key + torch.arange(blocks, device=device)[:, None])
     tile = torch.arange(tiles, device=device)
     x = (sum((tile >> bit & 1) << 31 - bit for bit in range(16)) + key) & _WORD
-    for step in range(1, 5):
+    for turn in range(1, 5):
         # An even factor lets a bit depend only on those below it. In two parts, the product fits 63 bits.
-        factor = _mix(key + step) & ~1
+        factor = _mix(key + turn) & ~1
         x = x ^ (x * (factor & 0xFFFF) + ((x * (factor >> 16) & 0xFFFF) << 16)) & _WORD
-    return (x >> 8) / 2**24
+    return ((x + (step * GOLDEN_STEP & _WORD) & _WORD) >> 8) / 2**24
 
 
 def _mix(x: Tensor) -> Tensor:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -19,8 +21,14 @@ from .variants import Variant
 _MAX_PLANS = 1024
 _plans: dict[tuple[object, ...], Plan] = {}
 
-# Scale, causal, precision, target, and whether to draw key tiles where the call allows it.
-Options = tuple[float | None, bool, str, str | None, bool]
+
+class Options(NamedTuple):
+    scale: float | None
+    causal: bool
+    precision: str
+    target: str | None
+    sparse: bool = False  # draw key tiles, where the call allows it
+    text_last: bool = False
 
 
 def is_direct(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
@@ -31,7 +39,7 @@ def is_direct(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
 
 def launch(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options, extras: Extras) -> Tensor:
     """Checks the call, and runs it. Outputs in `extras` keep their values where nothing is launched for them."""
-    scale, causal, precision, target, sparse = options
+    scale, causal, precision, target, sparse, text_last = options
     try:
         key = (_layout(q), _layout(k), _layout(v), mask is not None and _layout(mask), options)
         plan = _plans.get(key)
@@ -64,7 +72,7 @@ def launch(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Option
             capturing = torch.cuda.is_current_stream_capturing()
         # The check reads its result back, which a graph cannot hold: it waits for the first call outside one.
         verify(card, variant, measure=not capturing)
-        plan = Plan(card, variant, q, k, v, prepared, softmax_scale(scale, q.shape[3]))
+        plan = Plan(card, variant, q, k, v, prepared, softmax_scale(scale, q.shape[3]), text_last)
         if not capturing:
             if len(_plans) >= _MAX_PLANS:
                 _plans.clear()

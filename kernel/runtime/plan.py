@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..contract import masks
 from ..contract.errors import AttentionError
+from ..contract.sparsity import Sparsity
 from ..contract.structs import BUFFERS, ORDER_THREADS, PROBLEM, QUERY_TILE, SUMMARIES_PER_LOAD, SUMMARY_TILES, type_code
 from ..contract.tiles import ceil_div, heads_per_launch, round_up, sparse_heads_per_launch
 from ..jit.driver import Function, Launches
@@ -36,11 +37,16 @@ def check_limits(q: Tensor, k: Tensor) -> None:
             raise AttentionError(f"{name} gives {count} {what}; the limit is {limit}", name)
 
 
-def _strides(tensor: Tensor | None) -> list[int]:
-    """The stride of an axis of size 1 means nothing, and 0 broadcasts it."""
+def _strides(tensor: Tensor | None, backwards: int | None = None) -> list[int]:
+    """The four strides, and the offset of the first element where the axis `backwards` is read from its end."""
     if tensor is None:
-        return [0] * 4
-    return [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+        return [0] * 5
+    # The stride of an axis of size 1 means nothing, and 0 broadcasts it.
+    strides = [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    if backwards is None:
+        return [*strides, 0]
+    strides[backwards] *= -1
+    return [*strides, (1 - tensor.shape[backwards]) * strides[backwards]]
 
 
 def is_aligned(*tensors: Tensor) -> bool:
@@ -57,16 +63,22 @@ class Extras(NamedTuple):
     k_range: float | Tensor | None = None
     lse: Tensor | None = None
     density: Tensor | None = None
-    seed: int = 0
-    tolerance: float = 0.0
-    fixed_density: float = 0.0
+    sparsity: Sparsity = Sparsity(0.0)
 
 
 class Plan:
     """Serves every call with these shapes, strides and options. Masks come from `masks.for_kernel`."""
 
     def __init__(
-        self, card: Card, variant: Variant, q: Tensor, k: Tensor, v: Tensor, mask: masks.KernelMasks, scale: float
+        self,
+        card: Card,
+        variant: Variant,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: masks.KernelMasks,
+        scale: float,
+        text_last: bool = False,
     ) -> None:
         tiles, kernels = variant.tiles, dict(card.load(variant))
         batch, heads, queries, dim = q.shape
@@ -76,6 +88,9 @@ class Plan:
         query_tiles, key_tiles = query_blocks * tiles.block_m // QUERY_TILE, ceil_div(keys, tiles.block_n)
         items, summaries = group * query_blocks, round_up(ceil_div(key_tiles, SUMMARY_TILES), SUMMARIES_PER_LOAD)
         resident = card.multiprocessors * tiles.blocks_per_sm
+
+        backwards = masks.runs_backwards(variant.dense_mask, variant.causal, text_last)
+        token_axis, key_axis = (2, 3) if backwards else (None, None)
 
         # The parts of the scratch memory, in bytes for each key head.
         parts = {
@@ -118,9 +133,11 @@ class Plan:
         for first in range(0, batch * kv_heads, per_launch):
             count = min(per_launch, batch * kv_heads - first)
             problem = PROBLEM.pack(
-                input=[stride for tensor in (q, k, v) for stride in _strides(tensor)],
-                mask=_strides(mask.entries),
-                key_mask=_strides(mask.keys),
+                input=[stride for tensor in (q, k, v) for stride in _strides(tensor, token_axis)],
+                mask=_strides(mask.entries, key_axis),
+                key_mask=_strides(mask.keys, key_axis),
+                first_row=queries - 1 if backwards else 0,
+                row_step=-1 if backwards else 1,
                 key_mask_type=type_code(None if mask.keys is None else mask.keys.dtype),
                 **{f"{name}_at": start for name, start in zip(parts, starts, strict=True)},
                 **{"kv_heads": kv_heads, "group": group, "queries": queries, "keys": keys},
@@ -139,7 +156,7 @@ class Plan:
             launches = self._launches[place] = Launches(self._card.context, place[1], BUFFERS.packer.size, self._steps)
         out = q.new_empty_strided(*self._out)
         scratch = q.new_empty(self._scratch_elements)
-        k_range, lse, density, seed, tolerance, fixed_density = extras
+        k_range, lse, density, (tolerance, fixed_density, seed, step) = extras
         range_at, range_value = (k_range.data_ptr(), 1.0) if isinstance(k_range, Tensor) else (0, k_range or 1.0)
         # By position, in the order of structs.BUFFERS: names would add to every call's host time.
         BUFFERS.packer.pack_into(
@@ -147,13 +164,13 @@ class Plan:
             0,
             *(q.data_ptr(), k.data_ptr(), v.data_ptr(), *mask.addresses, range_at, out.data_ptr()),
             *(0 if lse is None else lse.data_ptr(), 0 if density is None else density.data_ptr(), scratch.data_ptr()),
-            *(seed, range_value, tolerance, fixed_density),
+            *(seed, step % 2**32, range_value, tolerance, fixed_density or 0.0),
         )
         if recording.stages is None:
             launches.run()
             return out
-        for step, stage in enumerate(self._stages):
+        for index, stage in enumerate(self._stages):
             start = mark(q.device)
-            launches.run(slice(step, step + 1))
+            launches.run(slice(index, index + 1))
             recording.stages.append((stage, start, mark(q.device)))
         return out

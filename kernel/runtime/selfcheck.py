@@ -10,6 +10,7 @@ from torch import Tensor
 from ..contract import masks
 from ..contract.checks import check_options, softmax_scale
 from ..contract.errors import KernelUnavailable
+from ..contract.sparsity import Sparsity
 from ..jit.errors import JitError
 from ..reference.attention import reference_sparse_attention
 from ..reference.exact import exact_attention
@@ -85,7 +86,7 @@ def _measure(card: Card, variant: Variant) -> float:
         # On these inputs a draw is far from exact attention, so it is held to the same draw in plain torch.
         precision, target = "fast" if variant.tiles.fast else "accurate", variant.tiles.target
         exact = reference_sparse_attention(q, k, v, mask, density=_DENSITY, precision=precision, target=target).float()
-        extras = Extras(fixed_density=_DENSITY)
+        extras = Extras(sparsity=Sparsity(0.0, _DENSITY))
     else:
         exact = exact_attention(q, k, v, mask, causal=variant.causal)
 

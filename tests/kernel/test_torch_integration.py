@@ -153,7 +153,7 @@ def test_fake_tensors_get_the_real_layout():
     [
         (dense._operator, (None, False, "fast", None, None, False)),
         (dense._operator, (None, False, "fast", None, None, True)),
-        (sparse._operator, (0.1, 0.5, 3, None, "fast", None)),
+        (sparse._operator, (0.1, 0.5, 3, 1, False, None, "fast", None)),
     ],
     ids=["dense", "lse", "sparse"],
 )
