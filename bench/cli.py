@@ -7,6 +7,7 @@ from pathlib import Path
 from . import command, doctor, output
 from .quality import command as quality
 from .quality.scores import Scores
+from .stored import OtherFormat
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -37,6 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _report(arguments: argparse.Namespace) -> int:
     folder = arguments.output or arguments.results.parent
-    scores = Scores.from_json(arguments.results.read_bytes())
-    print(quality.render(scores, folder) if scores else output.render(output.read(arguments.results), folder))
+    try:
+        print(quality.render(Scores.from_json(arguments.results.read_bytes(), str(arguments.results)), folder))
+    except OtherFormat:
+        print(output.render(output.read(arguments.results), folder))
     return 0

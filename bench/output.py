@@ -9,10 +9,7 @@ RESULTS_FILE = "results.json"
 
 
 def read(path: Path) -> Results:
-    try:
-        return Results.from_json(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"Cannot use {path}: {error}.") from error
+    return Results.from_json(path.read_bytes(), str(path))
 
 
 def open_folder(folder: Path, fresh: Results) -> Results:

@@ -1,17 +1,15 @@
 """What a benchmark measured, and its JSON form."""
 
-import json
 import statistics
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy
 
 from .shapes import Shape
-from .stored import rebuild
+from .stored import Format
 
-FORMAT = "int8-attention-benchmark"
-VERSION = 1
+FORMAT = Format("int8-attention-benchmark", 1, "a file of benchmark results")
 
 # An approximate kernel (sparse, or 4-bit) makes another trade: it is timed whatever its error, and never ranked.
 Kind = Literal["ours", "dense", "approximate"]
@@ -96,27 +94,11 @@ class Results:
     rows: list[Row] = field(default_factory=list)
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, allow_nan=False)
+        return FORMAT.write(self)
 
     @classmethod
-    def from_json(cls, text: str | bytes) -> "Results":
-        """Raises ValueError, saying why, for anything but this version's benchmark results."""
-        try:
-            stored = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"it is not JSON ({error})") from error
-        if not isinstance(stored, dict) or stored.get("format") != FORMAT:
-            raise ValueError("it does not hold benchmark results")
-        version = stored.get("version")
-        if type(version) is int and version != VERSION:
-            raise ValueError(f"it has version {version}, and this release reads version {VERSION}")
-        try:
-            rebuild(int, version, "version")
-            results = rebuild(cls, stored, "")
-            _check(results)
-        except ValueError as error:
-            raise ValueError(f"it is damaged: {error}") from error
-        return results
+    def from_json(cls, text: str | bytes, subject: str = "The file") -> "Results":
+        return FORMAT.read(cls, text, subject, _check)
 
 
 def passed(rows: list[Row]) -> bool:

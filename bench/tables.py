@@ -1,12 +1,11 @@
 """Results as tables of text cells, for the terminal, Markdown and the node's panel."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Protocol
 
 from .results import Cell, Results, Row, passed
+from .text_table import BLANK, Table, markdown_table, text_table
 
-BLANK = "-"
 STAGES = ("statistics", "quantize", "attention")
 
 BRIEF = ("ms", "TOPS", "Speed-up", "Error", "Gain", "Check")
@@ -16,14 +15,6 @@ FULL = (*TERMINAL, "Mean ms", "P95 ms", "Deviation", "Rounds", "Cosine", "Max ab
 
 class Measured(Protocol):
     machine: dict[str, str]
-
-
-@dataclass
-class Table:
-    title: str
-    columns: list[str]
-    rows: list[list[str]]
-    highlight: list[int] = field(default_factory=list)
 
 
 def shape_table(row: Row, baseline: str, columns: Sequence[str]) -> Table:
@@ -77,18 +68,15 @@ def document(title: str, opening: str, remarks: list[str], tables: list[Table]) 
     if remarks:
         parts.append("\n".join(f"- {remark}" for remark in remarks))
     for table in tables:
-        lines = [table.columns, [":--"] + ["--:"] * (len(table.columns) - 1), *table.rows]
-        parts += [f"## {table.title}", "\n".join(f"| {' | '.join(line)} |" for line in lines)]
+        parts += [f"## {table.title}", markdown_table(table.columns, table.rows)]
     return "\n\n".join(parts) + "\n"
 
 
 def plain(table: Table) -> str:
     """Aligned text, without the columns that are empty."""
     columns = [column for column in zip(table.columns, *table.rows, strict=True) if set(column[1:]) != {BLANK}]
-    lines = zip(*columns, strict=True)
-    first, *others = (max(map(len, column)) for column in columns)
-    aligned = ("  ".join([line[0].ljust(first), *map(str.rjust, line[1:], others)]) for line in lines)
-    return "\n".join([table.title, *aligned])
+    names, *rows = zip(*columns, strict=True)
+    return f"{table.title}\n{text_table(names, rows)}"
 
 
 def _values(row: Row, cell: Cell, baseline: str) -> dict[str, str]:

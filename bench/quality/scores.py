@@ -1,15 +1,13 @@
 """What a quality run measured, as JSON and as a table."""
 
-import json
 import statistics
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 
 from ..results import Kind
-from ..stored import rebuild
-from ..tables import BLANK, Table
+from ..stored import Format
+from ..text_table import BLANK, Table
 
-FORMAT = "int8-attention-quality"
-VERSION = 1
+FORMAT = Format("int8-attention-quality", 1, "a file of quality results")
 # Equal videos would have an infinite PSNR, which JSON cannot hold.
 MAX_PSNR = 120
 COLUMNS = ("ms", "Late ms", "Speed-up", "Density", "Error", "Worst", "Gain", "PSNR", "Least")
@@ -54,25 +52,11 @@ class Scores:
     rows: list[Score] = field(default_factory=list)  # Stock attention is the first.
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, allow_nan=False)
+        return FORMAT.write(self)
 
     @classmethod
-    def from_json(cls, text: bytes) -> "Scores | None":
-        """None for anything but a quality run. Raises ValueError for one that this release cannot read."""
-        try:
-            stored = json.loads(text)
-        except (ValueError, RecursionError):
-            return None
-        if not isinstance(stored, dict) or stored.get("format") != FORMAT:
-            return None
-        if stored.get("version") != VERSION:
-            raise ValueError(f"The file has version {stored.get('version')}, and this release reads version {VERSION}.")
-        scores = rebuild(cls, stored, "")
-        measured = [score.figures for score in scores.rows if score.figures]
-        has_stock = bool(scores.rows and scores.rows[0].figures)
-        if not (has_stock and "card" in scores.machine and all(each.psnr and each.all_ms > 0 for each in measured)):
-            raise ValueError("The file is damaged: it lacks the card, stock attention's row, a time or a PSNR.")
-        return scores
+    def from_json(cls, text: bytes, subject: str = "The file") -> "Scores":
+        return FORMAT.read(cls, text, subject, _check)
 
     @property
     def title(self) -> str:
@@ -106,3 +90,10 @@ class Scores:
                 "Least": f"{min(figures.psnr):.1f}",
             }
         return values
+
+
+def _check(scores: Scores) -> None:
+    measured = [score.figures for score in scores.rows if score.figures]
+    has_stock = bool(scores.rows and scores.rows[0].figures)
+    if not (has_stock and "card" in scores.machine and all(each.psnr and each.all_ms > 0 for each in measured)):
+        raise ValueError("it lacks the card, stock attention's row, a time or a PSNR")

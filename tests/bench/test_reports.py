@@ -10,6 +10,8 @@ from int8_attention.bench import tables
 from int8_attention.bench.cli import main
 from int8_attention.bench.results import Cell, Errors, FirstCall, Results, Row, Timing
 from int8_attention.bench.shapes import Shape
+from int8_attention.bench.stored import rebuild
+from int8_attention.bench.text_table import markdown_table, text_table
 
 
 def timed(name, kind, milliseconds, **more):
@@ -64,6 +66,18 @@ def test_markdown_gives_the_verdict_and_explains_each_gap(results):
     assert "- sage is absent: not found\n- int8-accurate on model bf16: the result is not finite" in report
 
 
+def test_text_and_markdown_tables():
+    table = {"columns": ["", "ms"], "rows": [["a|b", "1"], ["c", "100"]]}
+    assert text_table(**table) == "      ms\na|b    1\nc    100"
+    assert markdown_table(**table) == "|  | ms |\n| :-- | --: |\n| a\\|b | 1 |\n| c | 100 |"
+
+
+def test_a_tuple_is_read_from_a_list():
+    assert repr(rebuild(tuple[float | None, ...], [1, None], "gains")) == "(1.0, None)"
+    with pytest.raises(ValueError, match=r"gains\[1\] is true, not a finite number"):
+        rebuild(tuple[float, ...], [1, True], "gains")
+
+
 def test_json_round_trip(results):
     assert Results.from_json(results.to_json()) == results
 
@@ -87,14 +101,16 @@ def test_report_without_matplotlib_still_writes_markdown(stored, monkeypatch, ca
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda text: text[:50], "not JSON"),
-        (lambda text: "[]", "does not hold benchmark results"),
-        (lambda text: json.dumps(json.loads(text) | {"version": 2}), "version 2, and this release reads version 1"),
+        (lambda text: text[:50], "not valid JSON"),
+        (lambda text: "[]", "is not a file of benchmark results"),
+        (lambda text: json.dumps(json.loads(text) | {"version": 2}), "version 2, and this one reads 1"),
         (lambda text: text.replace("p50_ms", "p51_ms"), "damaged: rows[0].cells[0].timing.p50_ms is missing"),
         (lambda text: text.replace('"p50_ms": 0.04', '"p50_ms": null'), "cells[2].timing.p50_ms is null, not a finite"),
         (lambda text: text.replace('"p50_ms": 0.04', '"p50_ms": NaN'), "p50_ms is NaN, not a finite number"),
         (lambda text: text.replace('"p50_ms": 0.04', '"p50_ms": 0'), "a time that is not positive"),
         (lambda text: text.replace('"version": 1', '"version": "1"'), 'version is "1", not a whole number'),
+        (lambda text: text.replace('"version": 1', '"version": 0'), "damaged: version is 0"),
+        (lambda text: text.replace('"version": 1,', ""), "damaged: version is missing"),
         (lambda text: text.replace('"card"', '"cart"'), "machine.card is missing"),
     ],
 )
