@@ -4,7 +4,7 @@ from .blocks import find_blocks
 from .call import Call, Shape
 from .engine import ENGINES
 from .guard import DEFAULT_MAX_ERROR
-from .route import EXACT_BACKEND, LADDER, STOCK, Declined, Route, Site
+from .route import EXACT_BACKEND, LADDER, STOCK, Declined, Place, Route, Site
 from .rules import Policy, Settings
 from .tally import Tally
 
@@ -16,6 +16,7 @@ __all__ = [
     "STOCK",
     "Call",
     "Declined",
+    "Place",
     "Policy",
     "Route",
     "Settings",

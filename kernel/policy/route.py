@@ -11,6 +11,13 @@ LADDER = (*PRECISIONS, STOCK)  # from the cheapest to the most exact
 EXACT_BACKEND = "pytorch"
 
 
+class Place(NamedTuple):
+    """Where in the model a call is made."""
+
+    block: int | None = None
+    layer: tuple[str, int] = ("", 0)  # the module's name, and how many calls it has made since it was entered
+
+
 class Site(NamedTuple):
     """A call's place in the model and in the sampling run."""
 
@@ -21,6 +28,7 @@ class Site(NamedTuple):
     noise_level: float = 0.0
     k_range: float = 1.0
     least: str = LADDER[0]  # the cheapest entry of LADDER that a profile allows here
+    layer: tuple[str, int] = ("", 0)  # as in Place
 
 
 class Route(NamedTuple):

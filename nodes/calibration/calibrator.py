@@ -2,15 +2,13 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from ... import kernel
-from ...kernel.policy import Call, Declined, Policy, Route, Settings, Site, probe
+from ...kernel.policy import Call, Declined, Place, Policy, Route, Settings, Site, probe
 from .findings import SCALES, Figures, Findings
 
 ROWS = 256  # every other one is held out
@@ -25,16 +23,17 @@ class Calibrator:
         self._on_progress = on_progress
         self._lock = threading.Lock()  # ComfyUI samples on one thread per GPU
 
-    @contextmanager
-    def model_call(self, sigmas: Tensor) -> Iterator[Callable[[int | None, Call, str], Declined]]:
-        """Gives the function that sees each attention call of one model call. It declines them all."""
-        yield partial(self._watch, float(f"{float(sigmas.flatten()[0]):.6g}"))
+    def begin(self, sigmas: Tensor) -> float:
+        return float(f"{float(sigmas.flatten()[0]):.6g}")
+
+    def end(self, sigma: float) -> None:
         with self._lock:
             self._findings.reasons |= {row["reason"].rstrip(".") for row in self.tally.calls()["declined"]}
             self._on_progress(self._findings)
 
-    def _watch(self, sigma: float, block: int | None, call: Call, backend: str) -> Declined:
-        if block is None:
+    def attend(self, sigma: float, place: Place, call: Call, backend: str) -> Declined:
+        """It declines every call."""
+        if (block := place.block) is None:
             answer = Declined("the model has no blocks that can be numbered")
         elif isinstance(route := self._policy.choose(Site(block), call), Declined):
             answer = route

@@ -44,11 +44,7 @@ class Watch:
         findings = Findings(ModelId.of(patcher.model), len(blocks), {fingerprint(patcher)})
         calibrator = Calibrator(self.settings, findings, self.on_progress)
         overruled = patcher.wrappers[WrappersMP.OUTER_SAMPLE].get(ATTENTION_KEY)
-        if (
-            obstacle := OVERRULED
-            if overruled
-            else Hook(blocks, calibrator.tally, calibrator.model_call).install(guider)
-        ):
+        if obstacle := OVERRULED if overruled else Hook(blocks, calibrator).install(guider):
             findings.reasons.add(obstacle.rstrip("."))
             self.on_progress(findings)
         samples = executor(*args, **kwargs)

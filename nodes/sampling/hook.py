@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import comfy.model_management
@@ -11,9 +10,9 @@ from comfy.ldm.modules import attention as comfy_attention
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
-from ...kernel.policy import EXACT_BACKEND, Call, Declined, Tally
+from ...kernel.policy import Declined
 from .forms import Unknown, read_call
-from .layers import Cursor, Layers
+from .layers import Cursor, Layers, Listener
 from .neighbours import backend_name, is_backend, patch_name, with_backends_replaced
 
 KEY = "int8_attention"
@@ -24,21 +23,16 @@ TRAINING = "training needs gradients, which INT8 attention does not give."
 ONE_GRAPH = "the model is compiled as one graph, which leaves it no room. Turn fullgraph off."
 
 Backend = Callable[..., Tensor]
-# Takes a call's block, the call and the name of the backend that would run it, and counts the call.
-Attend = Callable[[int | None, Call, str], Tensor | Declined]
 
 
 class Hook:
-    """One sampler run. `model_call(sigmas)` encloses each call of the model, and gives its Attend."""
+    """Brings the attention calls of one sampler run to a listener."""
 
-    def __init__(
-        self, blocks: list[str], tally: Tally, model_call: Callable[[Tensor], AbstractContextManager[Attend]]
-    ) -> None:
+    def __init__(self, blocks: list[str], listener: Listener) -> None:
         self.obstacle: str | None = None  # why it stood aside
         self.replaced_backends: set[str] = set()  # of those that the checkpoint chose
         self._blocks = blocks
-        self._tally = tally
-        self._model_call = model_call
+        self._listener = listener
         self._layers: dict[Any, Layers] = {}  # each GPU has a model of its own
 
     def install(self, guider: Any) -> str | None:
@@ -50,7 +44,7 @@ class Hook:
         else:
             options = guider.model_options["transformer_options"]
             # Plain functions, since some packs copy the options deeply.
-            options[TALLY] = lambda: self._tally.calls()
+            options[TALLY] = lambda: self._listener.tally.calls()
             wrappers = options.setdefault("wrappers", {}).setdefault(WrappersMP.APPLY_MODEL, {})
             # The last key is the innermost wrapper: by then every other node and the conditioning have had their turn.
             wrappers[KEY] = [lambda *args, **kwargs: self._apply_model(*args, **kwargs)]
@@ -75,25 +69,26 @@ class Hook:
         if self._layers[model].in_one_graph:  # by a pack that leaves no word of it in the options
             self.obstacle = ONE_GRAPH
             return executor(x, t, c_concat, c_crossattn, control, transformer_options, *args, **kwargs)
-        with self._model_call(t) as attend:
-            slot = Slot(transformer_options.get(SLOT), self._layers[model], attend, self._tally, self.replaced_backends)
-            options = {**transformer_options, SLOT: slot.override()}
-            with slot.cursor.following():
-                return executor(x, t, c_concat, c_crossattn, control, options, *args, **kwargs)
+        step = self._listener.begin(t)
+        cursor = Cursor(self._layers[model], self._listener, step)
+        override = Slot(transformer_options.get(SLOT), cursor, self.replaced_backends).override()
+        options = {**transformer_options, SLOT: override}
+        with cursor.following():
+            result = executor(x, t, c_concat, c_crossattn, control, options, *args, **kwargs)
+        self._listener.end(step)
+        return result
 
 
 class Slot:
     """The attention calls of one model call. `found` is what held the slot, if anything."""
 
-    def __init__(self, found: Any, layers: Layers, attend: Attend, tally: Tally, replaced_backends: set[str]) -> None:
-        self.cursor = Cursor(layers, lambda block, call: attend(block, call, EXACT_BACKEND))
+    def __init__(self, found: Any, cursor: Cursor, replaced_backends: set[str]) -> None:
+        self.cursor = cursor
         self._found = found
         self._patch = None
         if found is not None and not is_backend(found):
             self._patch = with_backends_replaced(found, lambda choice: functools.partial(self._instead_of, choice))
-        self._names_backends = layers.names_backends
-        self._attend = attend
-        self._tally = tally
+        self._tally = cursor.listener.tally
         self._replaced_backends = replaced_backends
         self._requests = 0
 
@@ -101,7 +96,7 @@ class Slot:
         """What goes in the slot. Like the stock route, it takes containers only if a backend can free them early."""
         override = self._entry(self._on_tensors)
         stock = comfy_attention.optimized_attention if self._found is None else self._found
-        if getattr(stock, "container_function", None) or (self._found is None and self._names_backends):
+        if getattr(stock, "container_function", None) or (self._found is None and self.cursor.layers.names_backends):
             override.container_function = self._entry(self._on_containers)
         return override
 
@@ -149,7 +144,7 @@ class Slot:
         if isinstance(request, Unknown):
             self._tally.declined(request.reason, request.shape, name)
             return stock(*args, **kwargs)
-        answer = self._attend(self.cursor.block, request.call, name)
+        answer = self.cursor.attend(request.call, name)
         if isinstance(answer, Declined) and not answer.exact:
             del request  # its views would keep Q, K and V alive in a backend that frees them early
             return stock(*args, **kwargs)

@@ -7,20 +7,36 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from ...kernel.policy import Call, Declined
+from ...kernel.policy import EXACT_BACKEND, Call, Declined, Place, Tally
 from ...kernel.policy.blocks import ATTENTION, uncompiled
 from ...kernel.policy.takeover import SdpaTakeover
+
+
+class Listener(Protocol):
+    """Hears the attention calls of a sampler run, and counts each in `tally`."""
+
+    tally: Tally
+
+    def begin(self, sigmas: Tensor) -> Any:
+        """Before each model call. It returns that call's `step`, since ComfyUI samples on a thread for each GPU."""
+
+    def attend(self, step: Any, place: Place, call: Call, backend: str) -> Tensor | Declined:
+        """`backend` names what runs the call if it is declined."""
+
+    def end(self, step: Any) -> None:
+        """After a model call that raised nothing."""
 
 
 class Layer(NamedTuple):
     """A block, or an attention module."""
 
     module: nn.Module
+    name: str
     block: int | None  # None outside the numbered blocks
     kind: str  # the same for the layers that have one place in each block
     methods: list[str]
@@ -45,6 +61,7 @@ class Layers:
         self.all = [
             Layer(
                 module,
+                name,
                 _number(name, numbers),
                 re.sub(r"\.\d+", "", name),
                 methods[type(module)],
@@ -67,11 +84,13 @@ class Layers:
 class Cursor:
     """Where one model call is."""
 
-    def __init__(self, layers: Layers, attend: Callable[[int | None, Call], Tensor | Declined]) -> None:
+    def __init__(self, layers: Layers, listener: Listener, step: Any) -> None:
         # The last one entered: what runs beside or ahead of the blocks, such as VACE, shares their numbers.
         self.block: int | None = 0 if layers.numbered else None
-        self._layers = layers
-        self._attend = attend
+        self.layers = layers
+        self.listener = listener
+        self._step = step
+        self._name, self._turn = "", 0
         self._kind = ""
         self._backend_holder: Any = None
         self._taking_over = False
@@ -82,11 +101,15 @@ class Cursor:
     def own_backend(self) -> Any:
         return getattr(self._backend_holder, "function", None)
 
+    def attend(self, call: Call, backend: str) -> Tensor | Declined:
+        self._turn += 1
+        return self.listener.attend(self._step, Place(self.block, (self._name, self._turn - 1)), call, backend)
+
     @contextmanager
     def following(self) -> Iterator[None]:
         """Stands in for the layers' `forward` methods. Torch's hooks miss `forward_pose`, and an interrupt."""
-        with _replacing((module, "forward", module.forward) for module in self._layers.marked):
-            stand_ins = (self._stand_in(layer, name) for layer in self._layers.all for name in layer.methods)
+        with _replacing((module, "forward", module.forward) for module in self.layers.marked):
+            stand_ins = (self._stand_in(layer, name) for layer in self.layers.all for name in layer.methods)
             self._thread = threading.get_ident()
             try:
                 with _replacing(stand_ins):
@@ -118,7 +141,8 @@ class Cursor:
             return forward(*args, **kwargs)
         if layer.block is not None:
             self.block = layer.block
-        outer, layers = (self._kind, self._backend_holder), self._layers
+        outer, layers = (self._kind, self._backend_holder, self._name, self._turn), self.layers
+        self._name, self._turn = layer.name, 0
         self._kind, self._backend_holder = layer.kind, layer.backend_holder or self._backend_holder
         # The takeover slows every torch call, so it stays only where a kind's first call showed a need for it.
         may_be_unhooked = layer.kind not in layers.seen or layer.kind in layers.unhooked
@@ -128,7 +152,7 @@ class Cursor:
                 return self._take_over(forward, args, kwargs)
             return forward(*args, **kwargs)
         finally:
-            self._kind, self._backend_holder = outer
+            self._kind, self._backend_holder, self._name, self._turn = outer
 
     @torch.compiler.disable
     def _take_over(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -142,8 +166,8 @@ class Cursor:
     def _attend_unhooked(self, call: Call) -> Tensor | Declined:
         if self._in_hook:
             return Declined("already decided in the hook")
-        self._layers.unhooked.add(self._kind)
-        return self._attend(self.block, call)
+        self.layers.unhooked.add(self._kind)
+        return self.attend(call, EXACT_BACKEND)
 
 
 @contextmanager

@@ -1,8 +1,6 @@
 """What an INT8 Attention node adds to a model: a wrapper around each of its sampler runs."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +13,7 @@ from ...kernel.policy.block_list import BlockList
 from ...kernel.policy.report import measured_line
 from ..host import send
 from ..schedules.profile import Profile
-from .hook import KEY, Attend, Hook
+from .hook import KEY, Hook
 from .noise import NoiseRange
 from .old_profiles import renumbered
 from .sites import NoiseSettings, Sites
@@ -97,25 +95,17 @@ class Patch:
             profile, misfits = renumbered(by_noise.schedule, network, blocks)
             by_noise = replace(by_noise, schedule=profile)
             warnings += misfits + profile.warnings(patcher, sigmas.tolist())
+        policy = Policy(replace(self._settings, exact_blocks=exact_blocks), len(sigmas) - 1, seed)
         # Looked up now, since a later node may have changed the shift.
-        sites = Sites(by_noise, NoiseRange(patcher.get_model_object("model_sampling")), sigmas.tolist())
+        sites = Sites(policy, by_noise, NoiseRange(patcher.get_model_object("model_sampling")), sigmas.tolist())
         names = {block: blocks[block] for block in exact_blocks}
-        run = Run(context and context.node_id, len(sigmas) - 1, sites.window(), names, warnings)
-        policy = Policy(replace(self._settings, exact_blocks=exact_blocks), run.steps, seed, run.tally)
-
-        @contextmanager
-        def model_call(sigmas: Tensor) -> Iterator[Attend]:
-            site_of = sites.at(sigmas)
-            yield lambda block, call, backend: policy.attend(site_of(block), call, backend)
-
-        def count_step(executor: Any, *args: Any, **kwargs: Any) -> Any:
-            sites.step += 1
-            return executor(*args, **kwargs)
-
-        hook = Hook(blocks, run.tally, model_call)
+        run = Run(context and context.node_id, len(sigmas) - 1, sites.window(), names, warnings, policy.tally)
+        hook = Hook(blocks, sites)
         run.obstacle = hook.install(guider)
         wrappers = guider.model_options["transformer_options"].setdefault("wrappers", {})
-        wrappers.setdefault(WrappersMP.PREDICT_NOISE, {})[KEY] = [count_step]
+        wrappers.setdefault(WrappersMP.PREDICT_NOISE, {})[KEY] = [
+            lambda *args, **kwargs: sites.count_step(*args, **kwargs)
+        ]
         if mistakes:
             logger.warning("INT8 Attention: %s", " ".join(mistakes))
         if self._exact_blocks.ranges and not self._runs:

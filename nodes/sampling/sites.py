@@ -1,12 +1,12 @@
 """What the node's settings mean at each noise level of a sampler run."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
-from ...kernel.policy import Site
-from ..schedules.profile import Profile
+from ...kernel.policy import Call, Declined, Place, Policy, Site
+from ..schedules.profile import Level, Profile
 from ..schedules.scales import ScaleList
 from ..schedules.schedule import Schedule
 from .noise import NoiseRange
@@ -29,8 +29,15 @@ class NoiseSettings:
         return self.start_percent > 0 or self.end_percent < 1
 
 
+Step = tuple[Site, Level | None]  # what the blocks of one model call share, and the profile's entries for them
+
+
 class Sites:
-    def __init__(self, by_noise: NoiseSettings, noise: NoiseRange, sigmas: list[float]) -> None:
+    """The hook's listener: it hands each call to the policy, with its site."""
+
+    def __init__(self, policy: Policy, by_noise: NoiseSettings, noise: NoiseRange, sigmas: list[float]) -> None:
+        self.tally = policy.tally
+        self._policy = policy
         self.step = -1  # counts guided predictions, since samplers differ in what they report as a step
         self._by_noise = by_noise
         self._noise = noise
@@ -43,24 +50,29 @@ class Sites:
         steps = [step for step, sigma in enumerate(self._sigmas[:-1], 1) if self._in_window(sigma)]
         return steps and [steps[0], steps[-1]]
 
-    def at(self, sigmas: Tensor) -> Callable[[int | None], Site]:
-        """Each block's site in one model call."""
+    def count_step(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+        self.step += 1
+        return executor(*args, **kwargs)
+
+    def begin(self, sigmas: Tensor) -> Step:
         by_noise, schedule, step = self._by_noise, self._by_noise.schedule, max(self.step, 0)
         if not by_noise.windowed and schedule is None and by_noise.warm_up is None:
-            return lambda block: Site(block, step)  # without reading the level, which waits for the GPU
+            return Site(None, step), None  # without reading the level, which waits for the GPU
         sigma = float(sigmas.flatten()[0])
         site = Site(None, step, self._in_window(sigma), self._is_warming_up(sigma), sigma)
         if isinstance(schedule, ScaleList):
             site = site._replace(k_range=schedule.scales[self._noise.bin(sigma, len(schedule.scales))])
-        level = schedule.nearest(sigma) if isinstance(schedule, Profile) else None
+        return site, schedule.nearest(sigma) if isinstance(schedule, Profile) else None
 
-        def site_of(block: int | None) -> Site:
-            if level is None or block is None:
-                return site._replace(block=block)
-            scale = level.scales[block] if by_noise.profile_scales else 1.0
-            return site._replace(block=block, k_range=scale, least=level.precisions[block])
+    def attend(self, step: Step, place: Place, call: Call, backend: str) -> Tensor | Declined:
+        (site, level), block = step, place.block
+        if level is not None and block is not None:
+            scale = level.scales[block] if self._by_noise.profile_scales else 1.0
+            site = site._replace(k_range=scale, least=level.precisions[block])
+        return self._policy.attend(site._replace(block=block, layer=place.layer), call, backend)
 
-        return site_of
+    def end(self, step: Step) -> None:
+        pass
 
     def _in_window(self, sigma: float) -> bool:
         start, end = self._by_noise.start_percent, self._by_noise.end_percent

@@ -18,12 +18,12 @@ class Run:
         policy, hook = comfy.module("kernel.policy"), comfy.module("nodes.sampling.hook")
         self.stock = attention_pytorch
         self.policy = policy.Policy(policy.Settings(**{"engine": "reference", **settings}))
+        self.tally = self.policy.tally
+        cursor = hook.Cursor(hook.Layers(torch.nn.Module(), [], False), self, policy.Site())
+        self.options = {hook.SLOT: hook.Slot(found, cursor, set()).override()}
 
-        def attend(block, call, backend):
-            return self.policy.attend(policy.Site(block), call, backend)
-
-        slot = hook.Slot(found, hook.Layers(torch.nn.Module(), [], False), attend, self.policy.tally, set())
-        self.options = {hook.SLOT: slot.override()}
+    def attend(self, site, place, call, backend):
+        return self.policy.attend(site, call, backend)
 
     def __call__(self, *args, **kwargs):
         return self.stock(*args, transformer_options=self.options, **kwargs)
