@@ -13,13 +13,18 @@ from ..machine import describe_machine
 from ..output import replace_text
 from ..terminal import INTERRUPTED, choose_card, clear_progress, count, show_progress
 from ..trial import DeviceLost
-from . import entrants, footage, training
+from . import entrants
 from .judge import Judge
-from .model import WAN_480P, Grid
+from .model import SmallWan
+from .prompted import WORDS, Prompted
 from .scores import Scores
+from .video import Grid, VideoModel
 
 RESULTS = Path("benchmark-results")
-TRAINED = RESULTS / "small-video-model.safetensors"
+TRAINED = {
+    SmallWan.name: RESULTS / "small-video-model.safetensors",
+    Prompted.name: RESULTS / "prompted-video-model.safetensors",
+}
 SCORES_FILE = "quality.json"
 VARIANTS = ["fast", "accurate", "balanced", "aggressive"]
 MAX_SEED = 2**32
@@ -27,12 +32,14 @@ MAX_SEED = 2**32
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--weights", type=Path, metavar="FILE", help=f"default: {TRAINED}, which is trained if it is not there")
+    add("--model", choices=TRAINED, help=f"default: the one in --weights, or else {SmallWan.name}")
+    add("--weights", type=Path, metavar="FILE", help=f"default: the model's in {RESULTS}, trained if it is not there")
     add("--train-seconds", type=count, default=300, metavar="N", help="default: %(default)s")
     add("--variants", nargs="+", default=VARIANTS, metavar="NAME", help=f"{', '.join(VARIANTS)}, or as in fast@sm_89")
     add("--peers", nargs="*", choices=entrants.PEERS, metavar="NAME", help=", ".join(entrants.PEERS))
-    add("--grid", nargs=3, type=count, default=WAN_480P, metavar=("FRAMES", "ROWS", "COLUMNS"), help="in tokens")
+    add("--grid", nargs=3, type=count, metavar=("FRAMES", "ROWS", "COLUMNS"), help="in tokens (default: Wan's at 480p)")
     add("--steps", type=count, default=20, help="default: %(default)s")
+    add("--dropped", type=int, default=0, metavar="TOKENS", help="make the prompted model's empty prompt shorter")
     add("--seeds", type=count, default=12, help="how many videos each kernel samples (default: %(default)s)")
     add("--first-seed", type=int, default=0, metavar="SEED", help="default: 0")
     add("--engine", choices=("auto", "reference"), default="auto", help="reference needs no GPU, and times nothing")
@@ -42,7 +49,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.steps < 2:
-        raise ValueError("--steps must be at least 2, since the first is the warm-up.")
+        raise ValueError("--steps must be at least 2, since the first is the sparse peers' warm-up.")
+    if not 0 <= arguments.dropped <= WORDS:
+        raise ValueError(f"--dropped is {arguments.dropped}, and must be from 0 to the prompt's {WORDS} tokens.")
     if not 0 <= arguments.first_seed < MAX_SEED:
         raise ValueError(f"--first-seed is {arguments.first_seed}, and must be from 0 to {MAX_SEED - 1}.")
     reference = arguments.engine == "reference"
@@ -90,22 +99,47 @@ def _device(index: int, reference: bool) -> torch.device:
 
 
 def _prepare(arguments: argparse.Namespace, device: torch.device) -> tuple[Judge, Scores]:
-    path = arguments.weights or TRAINED
+    name = arguments.model or SmallWan.name
+    path = arguments.weights or TRAINED[name]
     try:
         from . import weights
 
-        if not (arguments.weights or TRAINED.exists()):
-            print(f"Training for {arguments.train_seconds} s, into {TRAINED}.", flush=True)
-            RESULTS.mkdir(exist_ok=True)
-            weights.save(training.train(footage.photographs().to(device), arguments.train_seconds, show_progress), path)
-            clear_progress()
+        if not (arguments.weights or path.exists()):
+            _check_model(name, arguments)
+            weights.save(_train(name, arguments.train_seconds, device), path)
     except ImportError as error:
         raise ValueError(f"{error}. This command needs safetensors, and scikit-image to train.") from error
     digest = hashlib.sha256(path.read_bytes()).hexdigest()[:12]
-    grid, seeds = Grid(*arguments.grid), list(range(arguments.first_seed, arguments.first_seed + arguments.seeds))
-    machine = describe_machine(device, kernel)
-    scores = Scores(machine, digest, list(grid), arguments.steps, seeds, timed=arguments.engine == "auto")
-    return Judge(weights.load(path).to(device), grid, seeds, arguments.steps), scores
+    model, steps, dropped = weights.load(path).to(device), arguments.steps, arguments.dropped
+    _check_model(model.name, arguments)
+    grid = Grid(*(arguments.grid or model.usual_grid))
+    seeds = list(range(arguments.first_seed, arguments.first_seed + arguments.seeds))
+    machine, timed = describe_machine(device, kernel), arguments.engine == "auto"
+    scores = Scores(machine, digest, [*grid], steps, seeds, timed, model=model.name, dropped=dropped, our_warm_up=False)
+    return Judge(model, grid, seeds, steps, dropped), scores
+
+
+def _check_model(name: str, arguments: argparse.Namespace) -> None:
+    if arguments.model not in (None, name):
+        raise ValueError(f"--model is {arguments.model}, and the weights are those of {name}.")
+    if arguments.dropped and name != Prompted.name:
+        raise ValueError(f"--dropped needs --model {Prompted.name}, since {name} has no prompt.")
+
+
+def _train(name: str, seconds: int, device: torch.device) -> VideoModel:
+    try:
+        from .footage import photographs
+        from .training import train
+    except ModuleNotFoundError as error:
+        raise ValueError(
+            "The Comfy Registry's copy of the pack has no trainer. Give --weights, or use a git checkout."
+        ) from error
+    photos = photographs().to(device)
+    print(f"Training for {seconds} s, into {TRAINED[name]}.", flush=True)
+    RESULTS.mkdir(exist_ok=True)
+    model = train(name, photos, seconds, show_progress)
+    clear_progress()
+    return model
 
 
 def _judge_all(judge: Judge, field: list[entrants.Entrant], scores: Scores, folder: Path) -> int:

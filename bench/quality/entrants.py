@@ -1,8 +1,9 @@
-"""The kernels that sample, each with the warm-up that its own node gives it."""
+"""The kernels that sample, each as its own node runs it."""
 
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -11,8 +12,17 @@ from .. import peers
 from ..contenders import Contender, read_variant
 from ..results import Kind
 
-# Called as (q, k, v, seed of the draws). Returns the result, and the share of tiles computed where that is known.
-Attention = Callable[[Tensor, Tensor, Tensor, int], tuple[Tensor, Tensor | None]]
+
+class Place(NamedTuple):
+    """Where in a run a call is. Both prompts of CFG have the same."""
+
+    seed: int  # of the draws: one for each layer of a batch, at every step
+    step: int
+    steps: int
+
+
+# Returns the result, and the share of tiles computed where that is known.
+Attention = Callable[[Tensor, Tensor, Tensor, Place], tuple[Tensor, Tensor | None]]
 
 _sol = functools.partial(functools.partial, peers.kitchen_sol)
 PEERS: dict[str, Callable[[str], Contender]] = {
@@ -28,16 +38,20 @@ class Entrant:
     name: str
     kind: Kind
     attention: Attention
-    # The dense kernel that takes a sparse one's first steps.
-    warm_up: "Entrant | None" = None
+    sparse: bool = False
+
+    @property
+    def warms_up(self) -> bool:
+        """Whether stock attention takes its first steps, as in the node of the sparse peers."""
+        return self.kind == "approximate"
 
 
 def peer(contender: Contender) -> Entrant:
-    def attention(q: Tensor, k: Tensor, v: Tensor, seed: int) -> tuple[Tensor, None]:
+    def attention(q: Tensor, k: Tensor, v: Tensor, place: Place) -> tuple[Tensor, None]:
         with contender.context():
             return contender.attention(q, k, v, False), None
 
-    return Entrant(contender.name, contender.kind, attention, STOCK if contender.kind == "approximate" else None)
+    return Entrant(contender.name, contender.kind, attention, sparse=contender.kind == "approximate")
 
 
 STOCK = peer(peers.SDPA)
@@ -50,15 +64,16 @@ def ours(names: Iterable[str], reference: bool) -> list[Entrant]:
 
 
 def _ours(setting: str, target: str | None, reference: bool) -> Entrant:
-    def dense(q: Tensor, k: Tensor, v: Tensor, seed: int) -> tuple[Tensor, None]:
+    def dense(q: Tensor, k: Tensor, v: Tensor, place: Place) -> tuple[Tensor, None]:
         run = kernel.reference_attention if reference else kernel.attention
         return run(q, k, v, precision=setting, target=target), None
 
-    def sparse(q: Tensor, k: Tensor, v: Tensor, seed: int) -> tuple[Tensor, Tensor]:
+    def sparse(q: Tensor, k: Tensor, v: Tensor, place: Place) -> tuple[Tensor, Tensor]:
         run = kernel.reference_sparse_attention if reference else kernel.sparse_attention
-        return run(q, k, v, tolerance=kernel.TOLERANCES[setting], seed=seed, target=target, return_density=True)
+        tolerance = kernel.tolerance_at(setting, place.step / place.steps, (place.step + 1) / place.steps)
+        return run(q, k, v, tolerance=tolerance, seed=place.seed, step=place.step, target=target, return_density=True)
 
     name = f"int8-{setting}" + (f"@{target}" if target else "")
     if setting in kernel.PRECISIONS:
         return Entrant(name, "ours", dense)
-    return Entrant(name, "ours", sparse, _ours("accurate", target, reference))
+    return Entrant(name, "ours", sparse, sparse=True)

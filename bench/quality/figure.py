@@ -24,6 +24,6 @@ def save(scores: Scores, path: Path) -> None:
         ylabel="PSNR against stock, dB (median and range)",
         xlim=(0, None),
     )
-    axes.set_title(f"{scores.title}\n{scores.machine['card']}", fontsize=11)
+    axes.set_title(f"{scores.title}\n{scores.machine['card']}", fontsize=11, wrap=True)
     legend(axes)
     figure.savefig(path)

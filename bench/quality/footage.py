@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .model import BLOCK, PATCH, Grid
+from .scenes import ellipse, pixel_places, project
+from .video import BLOCK, Grid
 
 # Those that come with scikit-image and are public domain or CC0.
 PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket", "camera", "brick")
@@ -22,10 +23,8 @@ def photographs() -> Tensor:
 
 def film(photos: Tensor, batch: int, grid: Grid) -> Tensor:
     """Random videos as blocks of pixels, [batch, frames, values of a block, rows of blocks, columns of blocks]."""
-    device, height, width = photos.device, BLOCK * PATCH * grid.rows, BLOCK * PATCH * grid.columns
-    centre = torch.tensor([width / 2, height / 2], device=device)
-    axes = torch.meshgrid(torch.arange(width, device=device), torch.arange(height, device=device), indexing="xy")
-    place = torch.stack(axes, -1) - centre
+    device = photos.device
+    place, centre = pixel_places(grid, device)
     clock = (torch.arange(grid.frames, device=device) - grid.frames / 2).view(-1, 1, 1, 1)
 
     def uniform(count: int = 2) -> Tensor:
@@ -33,13 +32,12 @@ def film(photos: Tensor, batch: int, grid: Grid) -> Tensor:
 
     def shot(moving: Tensor) -> Tensor:
         zoom = (1 + 0.2 * uniform(1)) * (1 + 0.01 * uniform(1) * clock)
-        source = (moving * zoom / (SIDE / 2) + 0.5 * uniform()).flatten(1, 2)
-        picked = photos[torch.randint(len(photos), (batch,), device=device)]
-        return F.grid_sample(picked, source, padding_mode="reflection", align_corners=False).unflatten(2, (-1, height))
+        source = moving * zoom / (SIDE / 2) + 0.5 * uniform()
+        return project(photos[torch.randint(len(photos), (batch,), device=device)], source)
 
     video = shot(place - 4 * clock * uniform())
     for _ in range(1 + grid.rows * grid.columns // 500):
         moving = place - centre * uniform() - 8 * clock * uniform()
-        ellipse = (30 * (1 - (moving / (42 + 14 * uniform())).norm(dim=-1))).clamp(0, 1)
-        video = torch.lerp(video, shot(moving), ellipse[:, None])
+        cover = ellipse(moving, 42 + 14 * uniform())
+        video = torch.lerp(video, shot(moving), cover)
     return F.pixel_unshuffle(video.transpose(1, 2), BLOCK)

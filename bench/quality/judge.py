@@ -12,11 +12,10 @@ from ...kernel.policy.probe import compare
 from ..contenders import describe
 from ..meters import Stopwatch
 from ..trial import require_device
-from .entrants import STOCK, Entrant
-from .model import CHANNELS, LAYERS, PATCH, Grid, SmallWan
+from .entrants import STOCK, Entrant, Place
 from .scores import MAX_PSNR, Figures, Score
+from .video import LAYERS, Grid, VideoModel
 
-BATCH = 4  # seeds, which make the 12 heads of Wan 1.3B
 SHIFT = 5.0
 CHECKED_ROWS = 4096
 
@@ -32,36 +31,35 @@ class _Leg:
 
 
 class Judge:
-    def __init__(self, model: SmallWan, grid: Grid, seeds: Sequence[int], steps: int) -> None:
-        self._model, self._grid = model, grid
-        self._device = model.to_pixels.device
-        self._batches = [tuple(seeds[first : first + BATCH]) for first in range(0, len(seeds), BATCH)]
+    def __init__(self, model: VideoModel, grid: Grid, seeds: Sequence[int], steps: int, dropped: int = 0) -> None:
+        self._model, self._grid, self._steps, self._dropped = model, grid, steps, dropped
+        self._device, batch = model.to_pixels.device, model.seeds_per_batch
+        self._batches = [tuple(seeds[first : first + batch]) for first in range(0, len(seeds), batch)]
         even = torch.linspace(1, 0, steps + 1, device=self._device)
         self._sigmas = SHIFT * even / (1 + (SHIFT - 1) * even)
         self._early = range(math.ceil(steps / 5))
         self._late = range(len(self._early), steps)
         self._checked_steps = {max(twentieths * steps // 20, self._late[0]) for twentieths in (5, 11, 17)}
-        rows = torch.randperm(math.prod(grid), generator=torch.Generator().manual_seed(0))
-        self._checked_rows = rows[:CHECKED_ROWS].to(self._device)
-        # Sparse kernels start from a dense one's first steps, which are run once.
-        self._warm_ups: dict[tuple[str, tuple[int, ...]], _Leg] = {}
+        self._checked_rows = functools.cache(self._choose_rows)
+        # Stock attention's first steps are run once, and are the sparse peers' too.
+        self._early_legs: dict[tuple[str, tuple[int, ...]], _Leg] = {}
         self._stock_videos: Tensor | None = None
 
     @torch.inference_mode()
     def score(self, entrant: Entrant) -> Score:
         """`STOCK` goes first. Another kernel's failure costs only its own score, unless it raises DeviceLost."""
         try:
-            return Score(entrant.name, entrant.kind, entrant.warm_up is not None, self._figures(entrant))
+            return Score(entrant.name, entrant.kind, entrant.sparse, self._figures(entrant))
         except Exception as error:
             require_device(self._device, entrant.name, "the small model")
             if entrant is STOCK:
                 raise ValueError(f"Stock attention cannot sample at this size: {describe(error)}") from error
-            return Score(entrant.name, entrant.kind, entrant.warm_up is not None, detail=describe(error))
+            return Score(entrant.name, entrant.kind, entrant.sparse, detail=describe(error))
 
     def _figures(self, entrant: Entrant) -> Figures:
-        early = [self._warm_up(entrant.warm_up or entrant, seeds) for seeds in self._batches]
+        early = [self._early_leg(STOCK if entrant.warms_up else entrant, seeds) for seeds in self._batches]
         late = [
-            self._sample(entrant, leg.latent, self._late, seeds[0])
+            self._sample(entrant, leg.latent, self._late, seeds)
             for leg, seeds in zip(early, self._batches, strict=True)
         ]
         if not all(leg.latent.isfinite().all() for leg in late):
@@ -71,43 +69,47 @@ class Judge:
             self._stock_videos = videos
         psnr = -10 * (videos - self._stock_videos).square().flatten(1).mean(1).log10()
         worst, typical, gains = torch.stack([reading for leg in late for reading in leg.readings], 1)
-        densities = [density for leg in late for density in leg.densities]
+        densities = [density for leg in early + late for density in leg.densities]
         return Figures(
             all_ms=sum(leg.stopwatch.total_ms() for leg in early + late),
             late_ms=sum(leg.stopwatch.total_ms() for leg in late),
             relative_l2=typical.square().mean().sqrt().item(),
             worst_head_l2=worst.max().item(),
             gain=gains.square().mean().sqrt().item(),
-            density=torch.cat(densities).mean().item() if densities else None,
+            density=torch.stack(densities).mean().item() if densities else None,
             psnr=psnr.clamp(max=MAX_PSNR).tolist(),
         )
 
-    def _warm_up(self, entrant: Entrant, seeds: tuple[int, ...]) -> _Leg:
-        if (entrant.name, seeds) not in self._warm_ups:
-            size = (CHANNELS, self._grid.frames, PATCH * self._grid.rows, PATCH * self._grid.columns)
-            noise = torch.stack([torch.randn(size, generator=torch.Generator().manual_seed(seed)) for seed in seeds])
-            self._warm_ups[entrant.name, seeds] = self._sample(entrant, noise.to(self._device), self._early, seeds[0])
-        return self._warm_ups[entrant.name, seeds]
+    def _early_leg(self, entrant: Entrant, seeds: tuple[int, ...]) -> _Leg:
+        if (entrant.name, seeds) not in self._early_legs:
+            noise = torch.stack([self._grid.noise(seed) for seed in seeds]).to(self._device)
+            self._early_legs[entrant.name, seeds] = self._sample(entrant, noise, self._early, seeds)
+        return self._early_legs[entrant.name, seeds]
 
-    def _sample(self, entrant: Entrant, latent: Tensor, steps: range, seed: int) -> _Leg:
+    def _sample(self, entrant: Entrant, latent: Tensor, steps: range, seeds: tuple[int, ...]) -> _Leg:
         """Euler steps of flow matching."""
-        leg = _Leg(latent, Stopwatch(self._device))
+        leg, called = _Leg(latent, Stopwatch(self._device)), set()
 
         def attend(step: int, q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
-            draws = (seed * self._late.stop + step) * LAYERS + layer
-            if step == steps[0] and layer == 0:  # A first call may compile or tune.
-                entrant.attention(q, k, v, draws)
+            place = Place(seeds[0] * LAYERS + layer, step, self._steps)
+            if q.shape not in called:  # A first call may compile or tune.
+                called.add(q.shape)
+                entrant.attention(q, k, v, place)
             with leg.stopwatch:
-                out, density = entrant.attention(q, k, v, draws)
+                out, density = entrant.attention(q, k, v, place)
             if density is not None:
-                leg.densities.append(density)
+                leg.densities.append(density.mean())
             if step in self._checked_steps:
-                stock = STOCK.attention(q[:, :, self._checked_rows], k, v, draws)[0].float()
-                v_mean = v.mean(2, keepdim=True, dtype=torch.float32)
-                leg.readings.append(compare(out[:, :, self._checked_rows], stock, v_mean))
+                rows = self._checked_rows(q.shape[2])
+                stock = STOCK.attention(q[:, :, rows], k, v, place)[0].float()
+                leg.readings.append(compare(out[:, :, rows], stock, v.mean(2, keepdim=True, dtype=torch.float32)))
             return out
 
+        predict = self._model.predictor(seeds, self._grid, self._dropped)
         for step in steps:
-            velocity = self._model(leg.latent, self._sigmas[step : step + 1], functools.partial(attend, step))
+            velocity = predict(leg.latent, self._sigmas[step : step + 1], functools.partial(attend, step))
             leg.latent = leg.latent + (self._sigmas[step + 1] - self._sigmas[step]) * velocity
         return leg
+
+    def _choose_rows(self, tokens: int) -> Tensor:
+        return torch.randperm(tokens, generator=torch.Generator().manual_seed(0))[:CHECKED_ROWS].to(self._device)

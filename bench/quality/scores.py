@@ -7,7 +7,7 @@ from ..results import Kind
 from ..stored import Format
 from ..text_table import BLANK, Table
 
-FORMAT = Format("int8-attention-quality", 1, "a file of quality results")
+FORMAT = Format("int8-attention-quality", 2, "a file of quality results")
 # Equal videos would have an infinite PSNR, which JSON cannot hold.
 MAX_PSNR = 120
 COLUMNS = ("ms", "Late ms", "Speed-up", "Density", "Error", "Worst", "Gain", "PSNR", "Least")
@@ -50,6 +50,10 @@ class Scores:
     timed: bool
     absent: dict[str, str] = field(default_factory=dict)
     rows: list[Score] = field(default_factory=list)  # Stock attention is the first.
+    # Version 1 lacks these, and the defaults describe its runs.
+    model: str = "wan"
+    dropped: int = 0  # tokens that the empty prompt is shorter by
+    our_warm_up: bool = True
 
     def to_json(self) -> str:
         return FORMAT.write(self)
@@ -60,7 +64,9 @@ class Scores:
 
     @property
     def title(self) -> str:
-        return f"Small video model, {'x'.join(map(str, self.grid))} tokens, {self.steps} steps, {len(self.seeds)} seeds"
+        grid, shorter = "x".join(map(str, self.grid)), f", empty prompt {self.dropped} tokens shorter"
+        run = f"{grid} tokens, {self.steps} steps, {len(self.seeds)} seeds{shorter if self.dropped else ''}"
+        return f"Small {'prompted ' * (self.model == 'prompted')}video model, {run}"
 
     def table(self) -> Table:
         values = [self._values(score) for score in self.rows]
@@ -69,7 +75,9 @@ class Scores:
         )
 
     def notes(self) -> list[str]:
+        warmed = self.our_warm_up and any(score.kind == "ours" and score.sparse for score in self.rows)
         return [
+            *(["Our sparse variants ran the first fifth of the steps dense, which Density leaves out."] * warmed),
             *([] if self.timed else ["The reference did our kernel's arithmetic, so nothing is timed."]),
             *(f"{name} is absent: {reason}" for name, reason in self.absent.items()),
             *(f"{score.name} failed: {score.detail}" for score in self.rows if score.detail),

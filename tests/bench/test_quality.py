@@ -1,5 +1,6 @@
 """The quality command, on a random model and a tiny grid, with the reference for our kernel."""
 
+import functools
 import json
 import sys
 import types
@@ -15,8 +16,10 @@ from int8_attention.bench.cli import main
 from int8_attention.bench.quality import command, entrants, footage, training, weights
 from int8_attention.bench.quality.entrants import STOCK, Entrant
 from int8_attention.bench.quality.judge import Judge
-from int8_attention.bench.quality.model import LAYERS, Grid, SmallWan
-from int8_attention.bench.quality.scores import MAX_PSNR
+from int8_attention.bench.quality.model import SmallWan
+from int8_attention.bench.quality.prompted import CFG, WORDS, Prompted
+from int8_attention.bench.quality.scores import MAX_PSNR, Figures, Score, Scores
+from int8_attention.bench.quality.video import LAYERS, Grid
 
 TINY = ["--grid", "2", "3", "4", "--steps", "2", "--seeds", "1"]
 
@@ -36,15 +39,23 @@ def file(model, tmp_path_factory):
     return path
 
 
-def judged(model, *field, seeds=(0,), steps=2):
-    judge = Judge(model, Grid(2, 2, 3), seeds, steps)
+@pytest.fixture(scope="module")
+def prompted():
+    torch.manual_seed(0)
+    model = Prompted(torch.randint(256, (2, 3, 200, 200), dtype=torch.uint8)).requires_grad_(False)
+    model.to_pixels.normal_(std=0.01), model.from_pixels.normal_()
+    return model
+
+
+def judged(model, *field, seeds=(0,), steps=2, dropped=0):
+    judge = Judge(model, Grid(2, 2, 3), seeds, steps, dropped)
     return [judge.score(entrant) for entrant in (STOCK, *field)][1:]
 
 
 def biased(gain):
-    def attention(q, k, v, seed):
+    def attention(q, k, v, place):
         mean = v.float().mean(2, keepdim=True)
-        return mean + (1 + gain) * (STOCK.attention(q, k, v, seed)[0] - mean), None
+        return mean + (1 + gain) * (STOCK.attention(q, k, v, place)[0] - mean), None
 
     return Entrant(f"gain {gain}", "dense", attention)
 
@@ -55,29 +66,66 @@ def test_gain_is_the_planted_bias_and_psnr_falls_with_it(model):
     assert len(strong.psnr) == 5 and MAX_PSNR >= same.median_psnr > slight.median_psnr > strong.median_psnr + 10
 
 
-def test_sparse_variants_share_an_accurate_warm_up_and_draw_anew_in_each_call(model, monkeypatch):
-    dense, sparse = [], []
+def test_our_sparse_variants_grade_the_tolerance_and_both_prompts_keep_a_layers_seed(prompted, monkeypatch):
+    calls = []
 
-    def exact(seen, density):
-        def attention(q, k, v, **options):
-            seen.append(options)
-            out = STOCK.attention(q, k, v, 0)[0]
-            return (out, torch.full(q.shape[:2], density)) if density else out
+    def sparse(q, k, v, **options):
+        calls.append((options["step"], options["tolerance"], options["seed"], q.shape[2]))
+        return STOCK.attention(q, k, v, None)[0], torch.full(q.shape[:2], 0.1 + 0.2 * options["step"])
 
-        return attention
+    monkeypatch.setattr(kernel, "sparse_attention", sparse)
+    (score,) = judged(prompted, *entrants.ours(["balanced"], reference=False), seeds=[5], steps=2, dropped=100)
+    assert set(calls) == {
+        (step, kernel.tolerance_at("balanced", step / 2, (step + 1) / 2), 5 * LAYERS + layer, words + 3 * 2 * 3)
+        for step in range(2)
+        for layer in range(LAYERS)
+        for words in (WORDS, WORDS - 100)
+    }
+    assert score.sparse and score.figures.density == pytest.approx(0.2)
+    assert score.figures.all_ms > score.figures.late_ms > 0
 
-    monkeypatch.setattr(kernel, "attention", exact(dense, None))
-    monkeypatch.setattr(kernel, "sparse_attention", exact(sparse, 0.25))
-    scores = judged(model, *entrants.ours(["balanced@sm_89", "aggressive@sm_89"], reference=False), steps=6)
-    assert dense == [{"precision": "accurate", "target": "sm_89"}] * (2 * LAYERS + 1)  # one call is not timed
-    for name, score in zip(("balanced", "aggressive"), scores, strict=True):
-        seeds = {call["seed"] for call in sparse if call["tolerance"] == kernel.TOLERANCES[name]}
-        assert len(seeds) == 4 * LAYERS
-        assert score.figures.density == 0.25 and score.figures.all_ms > score.figures.late_ms > 0
+
+def test_guidance_pulls_away_from_the_empty_prompt_on_the_seeds_own_scene(prompted):
+    def attend(q, k, v, _):
+        return STOCK.attention(q, k, v, None)[0]
+
+    grid, sigma = Grid(1, 2, 2), torch.tensor([0.7])
+    latent = grid.noise(0)[None]
+    reference, facts = prompted.scenes(1, Grid(0, 2, 2), torch.Generator().manual_seed(3))
+    velocity = functools.partial(prompted, latent, sigma, attend, reference)
+    told = velocity(facts)
+    for dropped in (0, 90):
+        empty = velocity(0 * facts, dropped)
+        guided = prompted.predictor([3], grid, dropped)(latent, sigma, attend)
+        assert (guided - told - (CFG - 1) * (told - empty)).norm() < 0.2 * (told - empty).norm()
+
+
+def test_the_weights_say_which_model_is_judged(prompted, tmp_path, capsys):
+    path = tmp_path / "prompted.safetensors"
+    weights.save(prompted, path)
+    assert torch.equal(weights.load(path).photos, prompted.photos)
+    arguments = ["quality", "--weights", str(path), "--engine", "reference", *TINY, "--variants", "balanced", "--peers"]
+    assert main([*arguments, "--dropped", "90", "--output", str(tmp_path)]) == 0
+    scores = Scores.from_json((tmp_path / "quality.json").read_bytes())
+    assert scores.title == "Small prompted video model, 2x3x4 tokens, 2 steps, 1 seeds, empty prompt 90 tokens shorter"
+    assert 30 < scores.rows[1].figures.median_psnr < MAX_PSNR and "first fifth" not in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="2"):
+        main([*arguments, "--model", "wan", "--output", str(tmp_path / "other")])
+    assert "the weights are those of prompted" in capsys.readouterr().err
+
+
+def test_results_of_version_1_say_that_ours_had_a_warm_up():
+    figures = Figures(2, 1, 0, 0, 0, 0.5, [40])
+    rows = [Score("sdpa", "dense", False, figures), Score("int8-balanced", "ours", True, figures)]
+    stored = json.loads(Scores({"card": "A card"}, "", [1, 1, 1], 5, [0], True, rows=rows).to_json()) | {"version": 1}
+    for added in ("model", "dropped", "our_warm_up"):
+        del stored[added]
+    scores = Scores.from_json(json.dumps(stored))
+    assert scores.title.startswith("Small video model") and "first fifth of the steps dense" in scores.notes()[0]
 
 
 def test_a_kernel_that_fails_costs_only_its_own_row(model):
-    spoiled = Entrant("spoiled", "dense", lambda q, k, v, seed: (q * torch.nan, None))
+    spoiled = Entrant("spoiled", "dense", lambda q, k, v, place: (q * torch.nan, None))
     crashing = Entrant("crashing", "dense", lambda *_: 1 / 0)
     details = [score.detail for score in judged(model, spoiled, crashing, biased(0.1))]
     assert details == ["its videos are not finite", "division by zero", ""]
@@ -118,8 +166,10 @@ def test_a_timed_run_has_sparse_peers_a_figure_and_a_report_from_its_json(file, 
 
 
 @pytest.mark.gpu
-def test_every_variant_is_timed_and_scored_on_a_gpu(file, tmp_path):
-    size = ["--grid", "4", "16", "16", "--steps", "2", "--seeds", "1"]
+@pytest.mark.parametrize(("name", "dropped"), [("model", "0"), ("prompted", "90")])
+def test_every_variant_is_timed_and_scored_on_a_gpu(name, dropped, request, tmp_path):
+    weights.save(request.getfixturevalue(name), file := tmp_path / "model.safetensors")
+    size = ["--grid", "4", "16", "16", "--steps", "2", "--seeds", "1", "--dropped", dropped]
     assert main(["quality", "--weights", str(file), *size, "--peers", "--output", str(tmp_path)]) == 0
     _, *ours = json.loads((tmp_path / "quality.json").read_text())["rows"]
     assert [row["figures"]["density"] is not None for row in ours] == [False, False, True, True]
@@ -129,10 +179,12 @@ def test_every_variant_is_timed_and_scored_on_a_gpu(file, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["--weights", __file__], "does not hold the small video model"),
+        (["--weights", __file__], "does not hold a small video model"),
         (["--weights", "missing.safetensors"], "missing.safetensors"),
         (["--variants", "sparse"], "fast, accurate, balanced, aggressive"),
         (["--steps", "1"], "at least 2"),
+        (["--dropped", "90"], "--dropped needs --model prompted"),
+        (["--model", "prompted", "--dropped", "129"], "from 0 to the prompt's 128 tokens"),
         (["--first-seed", "-1"], "--first-seed is -1"),
     ],
 )
@@ -143,16 +195,30 @@ def test_bad_arguments_are_refused_before_anything_is_written(arguments, cause, 
     assert cause in capsys.readouterr().err and not list(tmp_path.iterdir())
 
 
-def test_it_trains_once_and_then_loads(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("name", command.TRAINED)
+def test_it_trains_once_and_then_loads(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(footage, "photographs", lambda: torch.rand(2, 3, 32, 32) - 0.5)
     monkeypatch.setattr(training, "LESSONS", ((2, Grid(2, 2, 2)),) * 3)
+    monkeypatch.setattr(training, "FITTED", (8, Grid(2, 2, 2)))
     monkeypatch.setattr(training, "_orthogonalized", torch.sign)  # seconds a step on a CPU
+    monkeypatch.setattr(torch, "autocast", functools.partial(torch.autocast, enabled=False))  # likewise
     arguments = ["quality", "--engine", "reference", *TINY, "--variants", "fast", "--peers", "--train-seconds", "1"]
     for folder, trains in (("first", True), ("second", False)):
-        assert main([*arguments, "--output", folder]) == 0
+        assert main([*arguments, "--model", name, "--output", folder]) == 0
         assert ("Training" in capsys.readouterr().out) == trains
-    assert weights.load(command.TRAINED).head.head.weight.any()
+    trained = weights.load(command.TRAINED[name])
+    assert trained.name == name and all(
+        parameter.any() for parameter in trained.head.parameters() if parameter.ndim < 3
+    )
+
+
+def test_a_copy_without_the_trainer_says_so(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, training.__name__, None)
+    with pytest.raises(SystemExit, match="2"):
+        main(["quality", "--engine", "reference"])
+    assert "has no trainer. Give --weights" in capsys.readouterr().err and not list(tmp_path.iterdir())
 
 
 def test_the_optimizers_updates_are_nearly_orthogonal():
