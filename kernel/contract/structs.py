@@ -46,26 +46,36 @@ DITHER_PER_LANE = 2**29 + 9 * 2**18
 DITHER_PER_TILE = round(0.618034 * 2**23)
 
 # Sparse attention: see docs/sparse.md.
-POOLS = 2  # mean keys of a tile
-SKETCH_DIM = 32
-SUMMARY_TILES = 8
-SUMMARIES_PER_LOAD = 4
 MOST_SPARSE_TILES = 8192
-KEY_RMS = 30.0  # of a rotated key's bytes
-TRUSTED_SPREAD = 4.0  # of a row's logits, in octaves: mean keys cannot foresee a sharper row
+STRETCH = 16  # queries, of which one is sampled
+OUTLIER = 1.5  # a row is picked whose squared distance from its stretch's mean is so many times the usual
+# Masses are 2^(logit - MASS_SHIFT), with no row maximum: K is centred, so a row's logits lie around 0.
+MASS_SHIFT = 100.0
+LEAST_TOTAL = 2.0**-MASS_SHIFT
+LARGEST_MASS = 2.0**126 / MOST_SPARSE_TILES
+LOUDEST = 20.0  # octaves above the typical tile's range of values
+NEXT_BLOCK = 0.5  # the share of a neighbouring block's need that counts as a block's own
+NEXT_TILE = 0.03  # the same for a neighbouring tile
+ALONE = 32.0  # a sample is alone where it needs so many times what the others around it do together
+MISSED_STEPS = 2.0**24  # of a need of 1
+SKETCH_DIM = 32
 TILE_NOISE = 1 / 8  # the share of V's variance within a tile that its weighted mean is taken to keep
-EVEN_SPENDING = 4.0  # 2 would bound the variance by itself, but few tiles have a chance near one half
-WORST_ROW_SLACK = 2.0  # the neediest row differs from tile to tile, so their sum overstates any one row's variance
-CHANCE_FLOOR = 0.05  # of the mean need: the estimate may have missed a tile
+SPENDING = 2.0  # see reference/draw.py
+MISSED_WEIGHT = SPENDING**2
+CHANCE_FLOOR = 0.05  # of the mean root of the need: the samples may have missed a tile
+LEAST_TOLERANCE = 1e-6  # below it a call is dense
 DENSE_FROM = 0.9
 LEVELS_PER_OCTAVE = 16.0
 MOST_LEVELS = 192.0
 GOLDEN_STEP = 0x9E3779B9 - 2**32  # of a tile's random number, from one sampling step to the next
+LEAST_GAIN = 2.0**-8
+GAIN_OCTAVES = 32.0
 BISECTIONS = 15
-LEAST_LOG_GAIN = -12.0
-MOST_LOG_GAIN = 20.0
-POOL_THREADS = 128
-ORDER_THREADS = 256
+SURVEY_THREADS = 128
+SAMPLED_ROWS = 128  # by one block of threads
+SAMPLED_KEYS = 2048
+TILE_VALUES_BYTES = 2 * SKETCH_DIM + 16
+SEEN_BYTES = 8
 
 # A tensor's dtype is passed as its place here.
 TYPES = ("absent", "bool", "float16", "bfloat16", "float32")
@@ -115,7 +125,9 @@ BUFFERS = Struct(
 PROBLEM = Struct(
     "Problem",
     "Strides: input[3], mask, key_mask",
-    "i64: query_tiles_at, key_tiles_at, summaries_at, draws_at, counts_at, totals_at, queue_at",
+    "i64: query_tiles_at, key_tiles_at",
+    "i64: logits_at, values_at, masses_at, seen_at, missed_at, worths_at, picks_at",  # the survey's
+    "i64: draws_at, counts_at, totals_at, queue_at",
     "int: kv_heads, group, queries, keys, query_tiles, key_tiles, first_head, head_count, key_mask_type",
     "int: first_row, row_step",  # of the output
     "float: scale, logit_unit, q_sign",

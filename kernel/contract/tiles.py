@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cache, partial
 
-from .structs import MOST_SPARSE_TILES, POOL_THREADS, POOLS, QUERY_TILE, SKETCH_DIM, SUMMARY_TILES
+from .structs import MOST_SPARSE_TILES, QUERY_TILE, SKETCH_DIM, SURVEY_THREADS
 
 PRECISIONS = ("fast", "accurate")
 MAX_HEAD_DIM = 256
@@ -82,15 +82,15 @@ class Format:
         return self.block_n * (self.qk_dim + self._seed_bytes + self.v_dim * (1 if self.fast else 2)) + scales
 
     @property
-    def summary_bytes(self) -> int:
-        return round_up(SUMMARY_TILES * (POOLS * (self.qk_dim + 4) + 2 * SKETCH_DIM + 16), 128)
+    def tile_logits_bytes(self) -> int:
+        return 4 * (self.block_n + 4)
 
     @property
     def _seed_bytes(self) -> int:
         return 16 if self.wgmma else 4
 
     def can_be_sparse(self, keys: int) -> bool:
-        return self.qk_dim <= POOL_THREADS and 1 < ceil_div(keys, self.block_n) <= MOST_SPARSE_TILES
+        return self.qk_dim <= SURVEY_THREADS and 1 < ceil_div(keys, self.block_n) <= MOST_SPARSE_TILES
 
 
 @dataclass(frozen=True, kw_only=True)

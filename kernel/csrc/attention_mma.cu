@@ -21,13 +21,6 @@ __device__ inline void limit_overlap(u32 last, const Problem& problem) {
     if (last == problem.keys && problem.keys < 0) __trap();
 }
 
-// The B fragments of 16 rows by 32 bytes.
-template <int kColumns, int kRows>
-__device__ inline void load_operand(u32 (&b)[4], const uint4 (&smem)[kColumns][kRows], int step, int block) {
-    const int lane = threadIdx.x % 32;
-    load_matrices(b, &smem[lane / 8 % 2][lane / 16 * 8 + lane % 8] + 2 * step * kRows + 16 * block);
-}
-
 // `row` is the warp's first row in its tile of queries.
 __device__ inline void compute_scores(u32 (&scores)[SLABS][kScores], const QueryTile& queries, u32 row,
                                       const KeyTile& keys) {

@@ -1,24 +1,16 @@
-// The three kernels that choose a sparse call's key tiles. draw.py and survey.py are their specification.
+// The kernels that choose a sparse call's key tiles: pool, pick, sample, weigh, spread, draw and order.
 #include "draw.cuh"
+#include "needs.cuh"
 #include "pool.cuh"
-#include "survey.cuh"
+#include "sample.cuh"
 
-static_assert(SPARSE && THREADS == BLOCK_M);
-
-// One block per work item.
-extern "C" __global__ void __launch_bounds__(THREADS, 384 / THREADS)
-    int8_attention_draw(const __grid_constant__ Buffers buffers, const __grid_constant__ Problem problem) {
-    extern __shared__ float needs[];
-    const WorkItem item(problem, blockIdx.x);
-    survey(buffers, problem, item, needs);
-    draw(buffers, problem, blockIdx.x, item, needs);
-}
+static_assert(SPARSE && THREADS == kSurveyThreads);
 
 // One warp finds each work item's place in the queue. Long ones go first, so that the card runs dry evenly. Those near
 // their head's mean length count as equal and stay in order, since neighbours share key tiles in L2.
-extern "C" __global__ void __launch_bounds__(kOrderThreads)
+extern "C" __global__ void __launch_bounds__(THREADS)
     int8_attention_order(const __grid_constant__ Buffers buffers, const __grid_constant__ Problem problem) {
-    const u32 index = blockIdx.x * (kOrderThreads / 32) + threadIdx.x / 32, blocks = query_blocks(problem);
+    const u32 index = warp_job(), blocks = query_blocks(problem);
     if (index >= work_items(problem)) return;
     const int* counts = in_scratch<int>(buffers, problem.counts_at);
     const int* totals = in_scratch<int>(buffers, problem.totals_at);

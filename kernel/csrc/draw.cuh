@@ -1,59 +1,47 @@
-// From the tiles' needs to their chances, and to the list of those that are drawn. draw.py has the reasoning.
+// From the tiles' needs to their chances, and to the list of those that are drawn. reference/draw.py has the reasoning.
 #pragma once
 
-#include "key_tiles.cuh"
-
-__device__ inline u32 mix(u32 x) {
-    x = (x ^ x >> 16) * 0x45d9f3bu;
-    x = (x ^ x >> 16) * 0x45d9f3bu;
-    return x ^ x >> 16;
-}
-
-// Uniform in [0, 1), and spread evenly over every run of tiles.
-struct RandomNumbers {
-    u32 key, turn;
-
-    __device__ RandomNumbers(u64 seed, u32 step, u32 head, u32 block)
-        : key(mix(mix(mix(mix(u32(seed)) + u32(seed >> 32)) + head) + block)), turn(step * kGoldenStep) {}
-
-    // Each round lets a bit depend only on the bits below it.
-    __device__ float operator[](int tile) const {
-        u32 x = __brev(tile) + key;
-        UNROLL for (int round = 1; round <= 4; ++round) x ^= x * (mix(key + round) & ~1u);
-        return float((x + turn) >> 8) * 0x1p-24f;
-    }
-};
+#include "random_numbers.cuh"
+#include "survey.cuh"
 
 // One warp works them out, and every lane gets the same answer.
 struct Chances {
     const float* needs;
+    const u64* missed;
     const int tiles;
+    const float per_missed;
     float floor, gain;
     int best = 0;  // always drawn, so that no row is left without weight
 
-    __device__ Chances(const float* needs, int tiles, float tolerance, float density) : needs(needs), tiles(tiles) {
+    __device__ Chances(const Buffers& buffers, const Problem& problem, u32 index, const WorkItem& item)
+        : needs(needs_of(buffers, problem, index)),
+          missed(by_tile<u64>(buffers, problem, problem.missed_at, item.query_head)),
+          tiles(problem.key_tiles),
+          per_missed(kMissedWeight / kMissedSteps * reciprocal(query_blocks(problem))) {
         float largest = -2.0f, roots = 0.0f, alive = 0.0f;
-        for (int tile = threadIdx.x; tile < tiles; tile += 32) {
+#pragma unroll 4
+        for (int tile = threadIdx.x % 32; tile < tiles; tile += 32) {
             if (needs[tile] > largest) largest = needs[tile], best = tile;
             roots += root(needs[tile]), alive += needs[tile] >= 0.0f;
         }
-        const float top = lanes_max<32>(largest);
-        best = -lanes_max<32>(largest == top ? -best : -tiles);
+        best = -lanes_max<32>(largest == lanes_max<32>(largest) ? -best : -tiles);
         alive = lanes_sum<32>(alive);
-        const bool known = top >= kTiny;
-        floor = known ? kChanceFloor * lanes_sum<32>(roots) * reciprocal(alive) : 1.0f;
-        if (density > 0.0f) {
-            find_gain(density * alive, reciprocal(root(top) + floor));
-        } else {
-            gain = fmaxf(root(alive) * (1 / kEvenSpending), 1.0f) * reciprocal(tolerance);
-            gain *= fmaxf(variance() * reciprocal(kWorstRowSlack * tolerance * tolerance), 1.0f);
-            if (!known || drawn() > kDenseFrom * alive) gain = infinity();
+        floor = fmaxf(kChanceFloor * lanes_sum<32>(roots) * reciprocal(alive), kTiny);
+        if (buffers.fixed_density > 0.0f) {
+            gain = kLeastGain;
+            raise_gain([&] { return drawn() >= buffers.fixed_density * alive; });
+            return;
         }
+        const float tolerance = buffers.tolerance, worth = in_scratch<float>(buffers, problem.worths_at)[index];
+        gain = fmaxf(root(alive) * (1 / kSpending), 1.0f) * reciprocal(fmaxf(tolerance, kLeastTolerance));
+        raise_gain([&] { return worth * variance() <= tolerance * tolerance; });
+        if (tolerance < kLeastTolerance || drawn() > kDenseFrom * alive) gain = infinity();
     }
 
     __device__ float operator[](int tile) const {
         const float need = needs[tile];
-        return tile == best ? 1.0f : need < 0.0f ? 0.0f : fminf(gain * (root(need) + floor), 1.0f);
+        const float chance = gain * (root(need) + floor + gain * (per_missed * __ldg(missed + tile)));
+        return tile == best ? 1.0f : need < 0.0f ? 0.0f : fminf(chance, 1.0f);
     }
 
 private:
@@ -65,7 +53,8 @@ private:
     template <typename Term>
     __device__ float sum(Term term) const {
         float own = 0.0f;
-        for (int tile = threadIdx.x; tile < tiles; tile += 32) own += term(fmaxf(needs[tile], 0.0f), (*this)[tile]);
+#pragma unroll 4
+        for (int tile = threadIdx.x % 32; tile < tiles; tile += 32) own += term(fmaxf(needs[tile], 0.0f), (*this)[tile]);
         return lanes_sum<32>(own);
     }
 
@@ -77,39 +66,45 @@ private:
         return sum([](float need, float chance) { return need * (reciprocal(fmaxf(chance, kTiny)) - 1.0f); });
     }
 
-    __device__ void find_gain(float wanted, float unit) {
-        float low = kLeastLogGain, high = kMostLogGain;
+    // To the least gain that is enough.
+    template <typename Test>
+    __device__ void raise_gain(Test is_enough) {
+        if (is_enough()) return;
+        const float start = gain;
+        float low = 0.0f, high = kGainOctaves;
 #pragma unroll 1
         for (int i = 0; i < kBisections; ++i) {
             const float middle = (low + high) / 2;
-            gain = unit * fast_exp2(middle);
-            if (drawn() >= wanted) high = middle;
+            gain = start * fast_exp2(middle);
+            if (is_enough()) high = middle;
             else low = middle;
         }
-        gain = unit * fast_exp2(high);
+        gain = start * fast_exp2(high);
     }
 };
 
-__device__ inline void draw(const Buffers& buffers, const Problem& problem, u32 index, const WorkItem& item,
-                            const float* needs) {
-    if (threadIdx.x >= 32) return;
-    const Chances chances(needs, problem.key_tiles, buffers.tolerance, buffers.fixed_density);
-    const u32 head = flat_head(problem, item.query_head) % (problem.kv_heads * problem.group);
-    const RandomNumbers random(buffers.seed, buffers.step, head, item.first_query / BLOCK_M);
-    Visit* list = draws(buffers, problem, index);
+// One warp per work item.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    int8_attention_draw(const __grid_constant__ Buffers buffers, const __grid_constant__ Problem problem) {
+    const u32 index = warp_job(), lane = threadIdx.x % 32;
+    if (index >= work_items(problem)) return;
+    const WorkItem item(problem, index);
+    const Chances chances(buffers, problem, index, item);
+    const RandomNumbers random(buffers, problem, item.query_head);
     int count = 0;
     for (int first = 0; first < problem.key_tiles; first += 32) {
-        const int tile = first + threadIdx.x;
+        const int tile = first + lane;
         const float chance = tile < problem.key_tiles ? chances[tile] : 0.0f;
         // The chance is rounded before the draw, so the weight is exactly its inverse.
         const float level = clamp(rintf(-kLevelsPerOctave * fast_log2(chance)), 0.0f, kMostLevels);
-        const bool drawn = chance > 0.0f && random[tile] < fast_exp2(level * (-1 / kLevelsPerOctave));
+        const float rounded = chance > 0.0f ? fast_exp2(level * (-1 / kLevelsPerOctave)) : 0.0f;
+        const bool drawn = random.of_tile(item.first_query / BLOCK_M, tile) < rounded;
         const u32 ballot = __ballot_sync(kWholeWarp, drawn);
-        if (drawn) list[count + __popc(ballot & (1u << threadIdx.x) - 1)] = Visit(tile, level);
+        __syncwarp();  // the list overwrites needs that other lanes have read
+        if (drawn) draws(buffers, problem, index)[count + __popc(ballot & (1u << lane) - 1)] = Visit(tile, level);
         count += __popc(ballot);
     }
-    if (threadIdx.x == 0) {
-        in_scratch<int>(buffers, problem.counts_at)[index] = count;
-        atomicAdd(in_scratch<int>(buffers, problem.totals_at) + item.query_head, count);
-    }
+    if (lane) return;
+    in_scratch<int>(buffers, problem.counts_at)[index] = count;
+    atomicAdd(in_scratch<int>(buffers, problem.totals_at) + item.query_head, count);
 }

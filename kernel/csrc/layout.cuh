@@ -27,7 +27,7 @@ struct alignas(128) Head {
     float out_gain[QK_DIM], out_mean[QK_DIM];
     float mean_sketch[kSketchDim];
     u32 top_v_scale;  // the bits of the largest scale of V; NaN if a live key or value is not finite
-    float live_from;  // key mask entries below this are dead
+    float top_entry;  // of the key mask
     float mean_step;  // a query's seed times its scale
 };
 
@@ -58,6 +58,7 @@ struct alignas(128) KeyTile {
     Seed seed[BLOCK_N];
     QuarterScales scales[4];
     int kind;
+    float value_range;
     alignas(16) u8 share_steps[BLOCK_N];  // how far each key's V scale lies below the tile's; 0 unless it is uneven
     alignas(128) uint4 v[BLOCK_N / (FAST ? 16 : 8)][V_DIM];  // transposed
 };
@@ -70,6 +71,9 @@ __device__ constexpr int row_of_channel(u32 c) { return c / 16 * 16 + c / 2 % 2 
 __device__ constexpr int place_of_seed(int quarter, int key) {
     return WGMMA ? row_of_key(quarter, key) : key / 4 * 16 + quarter * 4 + key % 4;
 }
+
+// Where accumulators hold the thread's `key`th key of its first or second row.
+__device__ constexpr int score_index(int row, int key) { return key / 2 * 4 + row * 2 + key % 2; }
 
 // Fixed and irregular: without them a rotation or a sketch would gather a constant vector into one channel.
 __device__ constexpr float channel_sign(u32 channel) { return channel * channel * channel % 257 % 2 ? -1.0f : 1.0f; }

@@ -5,9 +5,6 @@
 
 constexpr int kScores = BLOCK_N / 2;  // per thread, of a slab of 16 rows
 
-// Where accumulators hold the thread's `key`th key of its first or second row.
-__device__ constexpr int score_index(int row, int key) { return key / 2 * 4 + row * 2 + key % 2; }
-
 __device__ inline bool is_dead(const KeyTile& tile) { return MASK_TYPE != kAbsent && tile.kind == kDeadTile; }
 
 // Dead keys need nothing here: their seeds are -inf.

@@ -11,6 +11,13 @@ __device__ inline void load_matrices(u32 (&fragments)[4], const uint4* smem_row)
                  : "memory");
 }
 
+// The B fragments of 16 rows by 32 bytes.
+template <int kColumns, int kRows>
+__device__ inline void load_operand(u32 (&b)[4], const uint4 (&smem)[kColumns][kRows], int step, int block) {
+    const int lane = threadIdx.x % 32;
+    load_matrices(b, &smem[lane / 8 % 2][lane / 16 * 8 + lane % 8] + 2 * step * kRows + 16 * block);
+}
+
 // d (16 x 8) += a (16 x 8 fp16) * b (8 x 8).
 __device__ inline void mma_eight_halves(float* d, const u32* a, u32 b) {
     asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"

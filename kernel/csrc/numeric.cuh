@@ -135,6 +135,9 @@ __device__ inline float mask_entry(const void* mask, int type, i64 index) {
     return type == kBfloat16 ? unpack<true>(bits, 0) : unpack<false>(bits, 0);
 }
 
+// Key mask entries below this are dead.
+__device__ inline float live_from(float top_entry) { return fmaxf(top_entry - kMaskedBelow, -kFloatMax); }
+
 // One key head's row of the key mask.
 struct KeyMask {
     const void* data;

@@ -1,21 +1,21 @@
-// From each quantized key tile to its summary.
+// From each quantized key tile to what the survey needs of it.
 #pragma once
 
-#include "summary.cuh"
+#include "survey.cuh"
+
+static_assert(kSketchDim == 32 && QK_DIM <= THREADS && BLOCK_N <= THREADS);
 
 struct Pooling {
-    float log_mass[BLOCK_N / 32];  // of each warp's keys
-    alignas(16) float key_factor[BLOCK_N];  // a key's weight in its pool, times its scale over the tile's
-    alignas(16) float value_factor[BLOCK_N];  // its weight in the tile, times V's scale
+    float log_mass[BLOCK_N / 32];              // of each warp's keys
+    alignas(16) float value_factor[BLOCK_N];   // a key's weight in the tile, times V's scale
     alignas(16) float square_factor[BLOCK_N];  // the same with the square of that scale
-    float sketch[kPoolThreads / 32][2][kSketchDim];
-    float2 sizes[kPoolThreads / 32];
+    float sketch[THREADS / 32][2][kSketchDim];
+    float2 sizes[THREADS / 32];
 };
 
-// A byte, counted from `kZero`, without a conversion.
-template <int kZero>
+// A byte of V, without a conversion.
 __device__ inline float byte_value(u32 word, int i) {
-    return __uint_as_float(__byte_perm(word, 0x4b000000u, 0x7650 + i)) - (0x1p23f + kZero);
+    return __uint_as_float(__byte_perm(word, 0x4b000000u, 0x7650 + i)) - (0x1p23f + kValueZero);
 }
 
 __device__ inline float seed_value(float seed) { return seed; }
@@ -33,23 +33,20 @@ __device__ inline float mean_logit(const Buffers& buffers, const Problem& proble
     const float seed = seed_value(tile.seed[place_of_seed(quarter, threadIdx.x % kQuarter)]);
     if (seed == -infinity()) return seed;
     const KeyMask mask(buffers, problem, head);
-    const float entry = mask.type > kBool ? mask[number * BLOCK_N + threadIdx.x] - record.live_from : 0.0f;
+    const float entry = mask.type > kBool ? mask[number * BLOCK_N + threadIdx.x] - record.top_entry : 0.0f;
     return clamp(fmaf(seed * tile.scales[quarter].k_scale, record.mean_step, entry * kLog2E), -1e30f, 1e30f);
 }
 
-// Threads take four channels of one pool each.
-__device__ inline void pool_keys(const KeyTile& tile, const Pooling& smem, Summary& out, int place) {
-    const int pool = threadIdx.x / (QK_DIM / 4), word = threadIdx.x % (QK_DIM / 4);
-    if (pool >= kPools) return;
-    float mean[4] = {};
-    UNROLL for (int i = 0; i < kPooledKeys; ++i) {
-        const int row = row_of_key(pool * (kPooledKeys / kQuarter) + i / kQuarter, i % kQuarter);
-        const u32 bytes = reinterpret_cast<const u32*>(&tile.k[word / 4][row])[word % 4] ^ 0x80808080u;
-        const float factor = smem.key_factor[pool * kPooledKeys + i];
-        UNROLL for (int c = 0; c < 4; ++c) mean[c] = fmaf(byte_value<128>(bytes, c), factor, mean[c]);
-    }
-    reinterpret_cast<u32*>(&out.k[pool / 2][word / 8][4 * place + word % 8 / 2][pool % 2])[word % 2] =
-        pack_low_bytes(mean[0] + kMagic, mean[1] + kMagic, mean[2] + kMagic, mean[3] + kMagic);
+// The softmax of the first BLOCK_N threads' logits.
+__device__ inline float share_in_tile(float logit, Pooling& smem) {
+    const float warp_top = lanes_max<32>(fmaxf(logit, -kFloatMax));
+    const float log_mass = warp_top + fast_log2(lanes_sum<32>(fast_exp2(logit - warp_top)));
+    if (threadIdx.x < BLOCK_N && threadIdx.x % 32 == 0) smem.log_mass[threadIdx.x / 32] = log_mass;
+    __syncthreads();
+    float top = -kFloatMax, sum = 0.0f;
+    for (const float each : smem.log_mass) top = fmaxf(top, each);
+    for (const float each : smem.log_mass) sum += fast_exp2(each - top);
+    return fast_exp2(logit - top) * reciprocal(fmaxf(sum, 1.0f));
 }
 
 // The weighted mean of this thread's channel of V, and of its square.
@@ -61,7 +58,7 @@ __device__ inline float2 value_moments(const KeyTile& tile, const Pooling& smem)
         const u32 words[4] = {vector.x, vector.y, vector.z, vector.w};
         UNROLL for (int i = 0; i < 4 * kPerWord; ++i) {
             const int quarter = i / kPerWord, key = quarter * kQuarter + column * kPerWord + i % kPerWord;
-            const float x = FAST ? byte_value<kValueZero>(words[quarter], i % 4) : unpack<false>(words[quarter], i % 2);
+            const float x = FAST ? byte_value(words[quarter], i % 4) : unpack<false>(words[quarter], i % 2);
             sums = {fmaf(x, smem.value_factor[key], sums.x), fmaf(x * x, smem.square_factor[key], sums.y)};
         }
     }
@@ -69,8 +66,7 @@ __device__ inline float2 value_moments(const KeyTile& tile, const Pooling& smem)
 }
 
 // Sizes are in a unit that keeps the sketch within fp16: eight steps of the head's coarsest scale and channel.
-__device__ inline void sketch_values(const KeyTile& tile, Head& record, bool first, Pooling& smem, Summary& out,
-                                     int place) {
+__device__ inline void sketch_values(const KeyTile& tile, Head& record, bool first, Pooling& smem, TileValues& out) {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, channel = threadIdx.x;
     float widest = 0.0f;
     for (int c = lane; c < HEAD_DIM; c += 32) widest = fmaxf(widest, record.out_gain[c]);
@@ -90,59 +86,43 @@ __device__ inline void sketch_values(const KeyTile& tile, Head& record, bool fir
     if (warp) return;
     float coherent = 0.0f, whole = 0.0f;
     mean = centre = 0.0f;
-    UNROLL for (int w = 0; w < kPoolThreads / 32; ++w) {
+    UNROLL for (int w = 0; w < THREADS / 32; ++w) {
         mean += smem.sketch[w][0][lane], centre += smem.sketch[w][1][lane];
         coherent += smem.sizes[w].x, whole += smem.sizes[w].y;
     }
-    out.sketch[4 * (lane % 8) + place / 2][lane / 8][place % 2] = pack_halves(mean, 0.0f);
+    const u32 pair = pack_halves(mean, __shfl_xor_sync(kWholeWarp, mean, 1));
+    if (lane % 2 == 0) out.sketch[lane / 2] = pair;
     if (first) record.mean_sketch[lane] = centre;
     if (lane) return;
-    const float noise = kTileNoise * fmaxf(whole - coherent, 0.0f);
-    out.tiles[place].energy = coherent + noise, out.tiles[place].noise = noise;
+    out.noise = kTileNoise * fmaxf(whole - coherent, 0.0f);
+    out.energy = coherent + out.noise;
+    out.log_range = tile.kind == kDeadTile ? -infinity() : fast_log2(clamp(tile.value_range, kTiny, kFloatMax));
 }
 
-// One block per key tile. Those that fill the last summaries repeat the last tile, and call it dead.
-extern "C" __global__ void __launch_bounds__(kPoolThreads, FAST ? 6 : 5)
+// One block per key tile.
+extern "C" __global__ void __launch_bounds__(THREADS, FAST ? 6 : 5)
     int8_attention_pool(const __grid_constant__ Buffers buffers, const __grid_constant__ Problem problem) {
     __shared__ Pooling smem;
-    const int padded = summary_count(problem) * kSummaryTiles, head = blockIdx.x / padded, number = blockIdx.x % padded;
-    const int place = number % kSummaryTiles, key = threadIdx.x;
-    const KeyTile& tile = key_tiles(buffers, problem, head)[min(number, problem.key_tiles - 1)];
-    Summary& out = summaries(buffers, problem, head)[number / kSummaryTiles];
+    const int head = blockIdx.x / problem.key_tiles, number = blockIdx.x % problem.key_tiles, key = threadIdx.x;
+    const KeyTile& tile = key_tiles(buffers, problem, head)[number];
     Head& record = head_record(buffers, head);
-    for (int member = threadIdx.x; number == 0 && member < problem.group; member += kPoolThreads) {
-        in_scratch<int>(buffers, problem.totals_at)[head * problem.group + member] = 0;
+    for (int member = threadIdx.x; member < problem.group; member += THREADS) {
+        by_tile<u64>(buffers, problem, problem.missed_at, head * problem.group + member)[number] = 0;
+        if (number == 0) in_scratch<int>(buffers, problem.totals_at)[head * problem.group + member] = 0;
     }
 
-    float in_warp = 0.0f;
+    const float logit = key < BLOCK_N ? mean_logit(buffers, problem, head, number) : -infinity();
+    const float share = share_in_tile(logit, smem);
     if (key < BLOCK_N) {
-        const float logit = number < problem.key_tiles ? mean_logit(buffers, problem, head, number) : -infinity();
-        const float top = lanes_max<32>(fmaxf(logit, -kFloatMax)), weight = fast_exp2(logit - top);
-        const float sum = lanes_sum<32>(weight);
-        in_warp = weight * reciprocal(fmaxf(sum, 1.0f));
-        if (key % 32 == 0) smem.log_mass[key / 32] = top + fast_log2(sum);
-    }
-    __syncthreads();
-    if (key < BLOCK_N) {
-        float top = -kFloatMax, sum = 0.0f, of_pool = 0.0f, k_scale = 0.0f;
-        for (const float log_mass : smem.log_mass) top = fmaxf(top, log_mass);
-        UNROLL for (int warp = 0; warp < BLOCK_N / 32; ++warp) {
-            const float mass = fast_exp2(smem.log_mass[warp] - top);
-            sum += mass;
-            if (32 * warp / kPooledKeys == key / kPooledKeys) of_pool += mass;
-        }
-        UNROLL for (int quarter = 0; quarter < 4; ++quarter) k_scale = fmaxf(k_scale, tile.scales[quarter].k_scale);
-        const float weight = in_warp * fast_exp2(smem.log_mass[key / 32] - top), per_sum = reciprocal(fmaxf(sum, 1.0f));
         const QuarterScales scales = tile.scales[key / kQuarter];
+        TileLogits& logits = by_tile<TileLogits>(buffers, problem, problem.logits_at, head)[number];
+        logits.of_mean_query[place_of_logit(key / kQuarter, key % kQuarter)] = logit - kMassShift;
+        if (key % kQuarter == 0) logits.k_scale[key / kQuarter] = scales.k_scale;
         const float log_share = scales.log_share - (FAST ? tile.share_steps[key] / kShareStepsPerOctave : 0.0f);
         const float v_scale = scales.v_scale * reciprocal(top_scale(record)) * fast_exp2(log_share);
-        smem.key_factor[key] = weight * reciprocal(fmaxf(of_pool, kTiny)) * (scales.k_scale * reciprocal(k_scale));
-        smem.value_factor[key] = weight * per_sum * v_scale;
-        smem.square_factor[key] = weight * per_sum * v_scale * v_scale;
-        if (key % kPooledKeys == 0) out.pool_share[place][key / kPooledKeys] = of_pool * per_sum;
-        if (key == 0) out.tiles[place].k_scale = k_scale, out.tiles[place].log_mass = top + fast_log2(sum);
+        smem.value_factor[key] = share * v_scale;
+        smem.square_factor[key] = share * v_scale * v_scale;
     }
     __syncthreads();
-    pool_keys(tile, smem, out, place);
-    sketch_values(tile, record, number == 0, smem, out, place);
+    sketch_values(tile, record, number == 0, smem, by_tile<TileValues>(buffers, problem, problem.values_at, head)[number]);
 }

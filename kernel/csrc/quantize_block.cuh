@@ -60,7 +60,8 @@ __device__ inline float find_alive(const Buffers& buffers, const Problem& proble
     const KeyMask mask(buffers, problem, head);
     const int key = tile * BLOCK_N + threadIdx.x;
     const float entry = mask[min(key, problem.keys - 1)];
-    const bool alive = key < problem.keys && (mask.type == kAbsent || entry >= head_record(buffers, head).live_from);
+    const bool alive =
+        key < problem.keys && (mask.type == kAbsent || entry >= live_from(head_record(buffers, head).top_entry));
     const u32 bits = __ballot_sync(kWholeWarp, alive) >> threadIdx.x % 32;
     if (threadIdx.x % kQuarter == 0) smem.alive[threadIdx.x / kQuarter] = bits & kWholeWarp >> (32 - kQuarter);
     return alive ? entry : 0.0f;

@@ -80,7 +80,9 @@ __device__ inline void store_scales(KeyTile& out, Head& record, const ValueScale
     out.scales[quarter].inverse_share = scales.uneven ? 0.0f : reciprocal(share);
     out.scales[quarter].v_scale = scales.of_tile;
     const float top = is_finite(scales.tile_range) ? scales.of_tile : not_a_number();
-    if (quarter == 0) atomicMax(&record.top_v_scale, __float_as_uint(top));
+    if (quarter) return;
+    out.value_range = scales.tile_range;
+    atomicMax(&record.top_v_scale, __float_as_uint(top));
 }
 
 // One channel of the thread's keys. A dead key's weight is zero, which cancels any byte but not a NaN.

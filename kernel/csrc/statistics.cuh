@@ -20,7 +20,7 @@ __device__ inline T across_warps(T value, Combine combine) {
 }
 
 struct LiveKeys {
-    float from;
+    float top_entry;
     int first, last;
 };
 
@@ -29,7 +29,7 @@ __device__ inline LiveKeys find_live_keys(const KeyMask& mask, int keys) {
 #pragma unroll 8
     for (int key = threadIdx.x; key < keys; key += kStatisticsThreads) top = fmaxf(top, mask[key]);
     top = across_warps(lanes_max<32>(top), [](float a, float b) { return fmaxf(a, b); });
-    const float from = fmaxf(top - kMaskedBelow, -kFloatMax);
+    const float from = live_from(top);
 
     int2 ends = {keys - 1, 0};
     auto widen = [](int2 a, int2 b) { return int2{min(a.x, b.x), max(a.y, b.y)}; };
@@ -41,7 +41,7 @@ __device__ inline LiveKeys find_live_keys(const KeyMask& mask, int keys) {
         ends = widen(ends, {__shfl_xor_sync(kWholeWarp, ends.x, step), __shfl_xor_sync(kWholeWarp, ends.y, step)});
     }
     ends = across_warps(ends, widen);
-    return {from, ends.x, max(ends.x, ends.y)};
+    return {top, ends.x, max(ends.x, ends.y)};
 }
 
 __device__ inline float2 moments(const float (&sample)[kSamplesPerThread], const float (&weight)[kSamplesPerThread]) {
@@ -67,7 +67,7 @@ extern "C" __global__ void __launch_bounds__(kStatisticsThreads, __CUDA_ARCH__ <
 
     const KeyMask mask(buffers, problem, head);
     const bool masked = role != kQuery && mask.type != kAbsent;
-    const LiveKeys live = masked ? find_live_keys(mask, tokens) : LiveKeys{-kFloatMax, 0, group * tokens - 1};
+    const LiveKeys live = masked ? find_live_keys(mask, tokens) : LiveKeys{0.0f, 0, group * tokens - 1};
 
     // Lane i finds the warp's i-th token: one from each of equal stretches, at a place that no image width repeats.
     const int stretch = threadIdx.x / 32 * kSamplesPerThread + lane % kSamplesPerThread;
@@ -75,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(kStatisticsThreads, __CUDA_ARCH__ <
     const int picked = live.first + int(place * (live.last - live.first + 1) / (256 * kSamples));
     const i64 row = head_offset(problem, strides, head, group) + picked / tokens * strides.head +
                     picked % tokens * strides.token;
-    const u32 usable = __ballot_sync(kWholeWarp, !masked || mask[picked] >= live.from);
+    const u32 usable = __ballot_sync(kWholeWarp, !masked || mask[picked] >= live_from(live.top_entry));
 
     const Element* column = input(buffers, role) + min(channel, HEAD_DIM - 1) * strides.channel;
     float sample[kSamplesPerThread], weight[kSamplesPerThread];
@@ -103,6 +103,6 @@ extern "C" __global__ void __launch_bounds__(kStatisticsThreads, __CUDA_ARCH__ <
     if (threadIdx.x < 32) {
         record.mean[role][channel] = fine.x;
         record.spread[role][channel] = fine.y;
-        if (role == kKey && channel == 0) record.top_v_scale = __float_as_uint(kTiny), record.live_from = live.from;
+        if (role == kKey && channel == 0) record.top_v_scale = __float_as_uint(kTiny), record.top_entry = live.top_entry;
     }
 }

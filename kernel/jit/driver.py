@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import ctypes
 import struct
 import sys
@@ -84,11 +83,6 @@ class Function:
         self.starts_early = starts_early
         _call("cuModuleGetFunction", ctypes.byref(self.handle), module, name.encode())
         _call("cuFuncSetAttribute", self.handle, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
-
-    def with_less_shared(self, shared_bytes: int) -> Function:
-        smaller = copy.copy(self)
-        smaller.shared_bytes = shared_bytes
-        return smaller
 
 
 class Launches:

@@ -16,8 +16,10 @@ from ..contract.structs import FULL_BYTE, QK_HEADROOM, V_HEADROOM
 from ..contract.tiles import Format, choose_tiles, needs_room, target_for
 from .draw import draw
 from .exact import head_of, query_chunks, token_major_like
+from .pool import pool
 from .quantize import Quantized, logit_unit, quantize
-from .survey import needs, summarize
+from .random_numbers import RandomNumbers
+from .survey import survey
 from .weights import to_bytes
 
 
@@ -118,8 +120,9 @@ def _attend_heads(
         member, head_mask = head % group, None if mask is None else head_of(mask, batch, head)
         if sparsity is not None:
             entries = data.k.new_zeros(1) if head_mask is None else masks.additive(head_mask[0], torch.float32)
-            summary = summarize(data, unit, entries.expand(keys), tiles)
-            log_weights = draw(needs(data.q[member], data.q_scale[member] * unit, summary, tiles), head, sparsity)
+            random = RandomNumbers(sparsity.seed, sparsity.step, head, q.device)
+            pooled = pool(data, unit, entries.expand(keys), tiles)
+            log_weights = draw(survey(data, member, unit, pooled, tiles, random), sparsity, random)
             density[batch, head] = log_weights.isfinite().float().mean()
         for rows, added in query_chunks(queries, keys, head_mask, causal, data.k):
             logits = _logits(data, member, rows, unit, added.expand(-1, keys))

@@ -1,12 +1,16 @@
 """From the key tiles' needs to their chances, and to a draw. csrc/draw.cuh does the same.
 
-Drawing with chance p and weighting by 1 / p adds a relative variance of need * (1 / p - 1). The fewest tiles buy the
-least variance, over all heads and blocks together, where p is one gain times the root of the need, up to 1. A tile then
-adds p * (1 - p) / gain^2. So the gain is sqrt(tiles) / (EVEN_SPENDING * tolerance), and more for a block of queries
-whose variance would still be too large. One tile errs by at most 1 / gain, which is kept within the tolerance too.
+Drawing with chance p and weighting by 1 / p adds a variance of need * (1 / p - 1), in units of V's own. The fewest
+tiles buy the least variance, over all heads and blocks together, where p is one gain times the root of the need, up to
+1. A tile then adds p * (1 - p) / gain^2, which is at most 1 / (2 * gain)^2. So the gain is sqrt(tiles) / (SPENDING *
+tolerance), and more for a block whose results are so small that its error would still be over the tolerance.
+
+The missed need of a tile adds to every block's chance of it: a head is dense where the squared tolerance was missed.
 """
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -16,71 +20,57 @@ from ..contract.structs import (
     BISECTIONS,
     CHANCE_FLOOR,
     DENSE_FROM,
-    EVEN_SPENDING,
-    GOLDEN_STEP,
-    LEAST_LOG_GAIN,
+    GAIN_OCTAVES,
+    LEAST_GAIN,
+    LEAST_TOLERANCE,
     LEVELS_PER_OCTAVE,
+    MISSED_WEIGHT,
     MOST_LEVELS,
-    MOST_LOG_GAIN,
+    SPENDING,
     TINY,
-    WORST_ROW_SLACK,
 )
+from .random_numbers import RandomNumbers
+from .survey import Survey
 
-_WORD = 2**32 - 1
 
-
-def draw(needs: Tensor, head: int, sparsity: Sparsity) -> Tensor:
+def draw(survey: Survey, sparsity: Sparsity, random: RandomNumbers) -> Tensor:
     """log2 of each tile's weight, [blocks of queries, key tiles]; -inf for one that is not drawn."""
-    chance = chances(needs, sparsity.tolerance, sparsity.density)
+    chance = chances(survey, sparsity.tolerance, sparsity.density)
     # The chance is rounded before the draw, so the weight is exactly its inverse.
     log_weight = (-LEVELS_PER_OCTAVE * chance.log2()).round().clamp(0, MOST_LEVELS) / LEVELS_PER_OCTAVE
-    blocks, tiles = needs.shape
-    numbers = random_numbers(sparsity.seed, head, blocks, tiles, needs.device, sparsity.step)
-    drawn = (chance > 0) & (numbers < (-log_weight).exp2())
+    drawn = (chance > 0) & (random.of_tiles(*chance.shape) < (-log_weight).exp2())
     return log_weight.where(drawn, -torch.inf)
 
 
-def chances(needs: Tensor, tolerance: float, density: float | None) -> Tensor:
-    alive, roots = needs >= 0, needs.clamp(min=0).sqrt()
-    living, known = alive.sum(1, keepdim=True), needs.amax(1, keepdim=True) >= TINY
-    roots = roots + torch.where(known, CHANCE_FLOOR * roots.sum(1, keepdim=True) / living, 1)
+def chances(survey: Survey, tolerance: float, density: float | None) -> Tensor:
+    alive, needs, best = survey.needs >= 0, survey.needs.clamp(min=0), survey.needs.argmax(1, keepdim=True)
+    living = alive.sum(1, keepdim=True).float()
+    floor = CHANCE_FLOOR * needs.sqrt().sum(1, keepdim=True) / living
+    roots = needs.sqrt() + floor.clamp(min=TINY)
 
     def at(gain: Tensor) -> Tensor:
+        chance = (gain * (roots + gain * MISSED_WEIGHT * survey.missed)).nan_to_num(1).clamp(max=1)
         # The neediest tile is always drawn, so that no row is left without weight.
-        return (gain * roots).clamp(max=1).where(alive, 0).scatter(1, needs.argmax(1, keepdim=True), 1)
+        return chance.where(alive, 0).scatter(1, best, 1)
 
-    if density is None:
-        gain = (living.sqrt() / EVEN_SPENDING).clamp(min=1) / tolerance
-        variance = (needs * (1 / at(gain).clamp(min=TINY) - 1)).where(alive, 0).sum(1, keepdim=True)
-        gain = gain * (variance / (WORST_ROW_SLACK * tolerance**2)).nan_to_num(1).clamp(min=1)
-        return at(gain.where(known & (at(gain).sum(1, keepdim=True) <= DENSE_FROM * living), torch.inf))
-    unit = 1 / roots.amax(1, keepdim=True)
-    low, high = (torch.full_like(unit, end) for end in (LEAST_LOG_GAIN, MOST_LOG_GAIN))
+    def drawn(gain: Tensor) -> Tensor:
+        return at(gain).sum(1, keepdim=True)
+
+    def variance(gain: Tensor) -> Tensor:
+        return survey.worth * (needs * (1 / at(gain).clamp(min=TINY) - 1)).sum(1, keepdim=True)
+
+    if density is not None:
+        return at(_raised(torch.full_like(living, LEAST_GAIN), lambda gain: drawn(gain) >= density * living))
+    price = (living.sqrt() / SPENDING).clamp(min=1) / max(tolerance, LEAST_TOLERANCE)
+    gain = _raised(price, lambda gain: variance(gain) <= tolerance**2)
+    return at(gain.masked_fill((drawn(gain) > DENSE_FROM * living) | (tolerance < LEAST_TOLERANCE), torch.inf))
+
+
+def _raised(start: Tensor, is_enough: Callable[[Tensor], Tensor]) -> Tensor:
+    """The least gain from `start` on that is enough."""
+    low, high = torch.zeros_like(start), torch.full_like(start, GAIN_OCTAVES)
     for _ in range(BISECTIONS):
         middle = (low + high) / 2
-        enough = at(unit * middle.exp2()).sum(1, keepdim=True) >= density * living
+        enough = is_enough(start * middle.exp2())
         low, high = low.where(enough, middle), middle.where(enough, high)
-    return at(unit * high.exp2())
-
-
-def random_numbers(seed: int, head: int, blocks: int, tiles: int, device: torch.device, step: int = 0) -> Tensor:
-    """Uniform in [0, 1), and spread evenly over every run of tiles, so that their errors cancel.
-
-    A tile's number does not depend on any chance, so like inputs, such as CFG's two prompts, get like draws.
-    """
-    key = _mix(_mix(_mix(torch.full((), seed & _WORD, device=device)) + (seed >> 32)) + head)
-    key = _mix(key + torch.arange(blocks, device=device)[:, None])
-    tile = torch.arange(tiles, device=device)
-    x = (sum((tile >> bit & 1) << 31 - bit for bit in range(16)) + key) & _WORD
-    for turn in range(1, 5):
-        # An even factor lets a bit depend only on those below it. In two parts, the product fits 63 bits.
-        factor = _mix(key + turn) & ~1
-        x = x ^ (x * (factor & 0xFFFF) + ((x * (factor >> 16) & 0xFFFF) << 16)) & _WORD
-    return ((x + (step * GOLDEN_STEP & _WORD) & _WORD) >> 8) / 2**24
-
-
-def _mix(x: Tensor) -> Tensor:
-    x = x & _WORD
-    for _ in range(2):
-        x = (x ^ x >> 16) * 0x45D9F3B & _WORD
-    return x ^ x >> 16
+    return start.where(is_enough(start), start * high.exp2())

@@ -41,6 +41,7 @@ class Quantized:
     k_seed: Tensor  # [keys]; -inf for a dead key
     v: Tensor  # [keys, dim]
     v_scale: Tensor  # [keys]
+    v_range: Tensor  # [tiles]: the largest magnitude of v * v_scale, before rounding
     v_channel: Tensor  # [dim]
     v_mean: Tensor  # [dim]
     uneven: Tensor  # [keys]; true in the tiles whose keys each have their own v_scale
@@ -86,9 +87,13 @@ def quantize(q: Tensor, k: Tensor, v: Tensor, live: Tensor, k_range: Tensor, til
     k_seed = k_seed.masked_fill(~alive, -torch.inf)
 
     v_channel = _relative(v_spread, 1 / 2)
-    v, v_scale, uneven = _quantize_values(centered(v, v_mean) / v_channel, alive, v_spread.amax(), tiles)
+    v = centered(v, v_mean) / v_channel
+    v_range = v.unflatten(0, (-1, tiles.block_n)).abs().amax((1, 2))
+    v, v_scale, uneven = _quantize_values(v, alive, v_spread.amax(), tiles)
     v_scale = torch.where(finite, v_scale, torch.nan)  # a bad key or value shows in its whole head
-    return Quantized(q, q_scale, q_seed, k, k_scale, k_seed, v, v_scale, v_channel, v_mean, uneven, mean_step, k_mean)
+    return Quantized(
+        q, q_scale, q_seed, k, k_scale, k_seed, v, v_scale, v_range, v_channel, v_mean, uneven, mean_step, k_mean
+    )
 
 
 def _statistics(x: Tensor, live: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -11,12 +11,13 @@ import torch
 
 from ..contract.checks import check_target
 from ..contract.errors import KernelUnavailable
-from ..contract.structs import MOST_SPARSE_TILES, ORDER_THREADS, POOL_THREADS, STATISTICS_THREADS
+from ..contract.structs import STATISTICS_THREADS, SURVEY_THREADS
 from ..contract.tiles import SHARED_KIB, Room, Tiles, choose_tiles, target_for
 from ..jit.cache import cache_directory, compile_cached
 from ..jit.driver import Context, Function, driver_version, load_module
 from ..jit.errors import JitError
 from ..jit.nvrtc import find_nvrtc
+from .stages import SPARSE_STAGES
 from .variants import Unit, Variant, architecture, sources
 
 Kernels = dict[str, Function]  # by the name of their stage
@@ -84,9 +85,7 @@ class Card:
                 "attention": Function(attend, "int8_attention_main", tiles.threads, tiles.shared_bytes, tiles.wgmma),
             }
             for module in choose:
-                kernels["pool"] = Function(module, "int8_attention_pool", POOL_THREADS)
-                kernels["draw"] = Function(module, "int8_attention_draw", tiles.block_m, 4 * MOST_SPARSE_TILES)
-                kernels["order"] = Function(module, "int8_attention_order", ORDER_THREADS)
+                kernels |= {name: Function(module, f"int8_attention_{name}", SURVEY_THREADS) for name in SPARSE_STAGES}
         return kernels
 
 

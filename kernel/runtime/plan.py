@@ -13,10 +13,11 @@ from torch import Tensor
 from ..contract import masks
 from ..contract.errors import AttentionError
 from ..contract.sparsity import Sparsity
-from ..contract.structs import BUFFERS, ORDER_THREADS, PROBLEM, QUERY_TILE, SUMMARIES_PER_LOAD, SUMMARY_TILES, type_code
-from ..contract.tiles import ceil_div, heads_per_launch, round_up, sparse_heads_per_launch
+from ..contract.structs import BUFFERS, PROBLEM, QUERY_TILE, type_code
+from ..contract.tiles import ceil_div, heads_per_launch, sparse_heads_per_launch
 from ..jit.driver import Function, Launches
 from ..reference.quantize import logit_unit
+from . import sparse_plan
 from .cards import Card
 from .stages import mark, recording
 from .variants import Variant
@@ -80,13 +81,13 @@ class Plan:
         scale: float,
         text_last: bool = False,
     ) -> None:
-        tiles, kernels = variant.tiles, dict(card.load(variant))
+        tiles, kernels = variant.tiles, card.load(variant)
         batch, heads, queries, dim = q.shape
         kv_heads, keys = k.shape[1:3]
         group = heads // kv_heads
         query_blocks = ceil_div(queries, tiles.block_m)
         query_tiles, key_tiles = query_blocks * tiles.block_m // QUERY_TILE, ceil_div(keys, tiles.block_n)
-        items, summaries = group * query_blocks, round_up(ceil_div(key_tiles, SUMMARY_TILES), SUMMARIES_PER_LOAD)
+        items = group * query_blocks
         resident = card.multiprocessors * tiles.blocks_per_sm
 
         backwards = masks.runs_backwards(variant.dense_mask, variant.causal, text_last)
@@ -97,16 +98,12 @@ class Plan:
             "heads": tiles.head_bytes,
             "query_tiles": group * query_tiles * tiles.query_tile_bytes,
             "key_tiles": key_tiles * tiles.key_tile_bytes,
-            "summaries": variant.sparse * summaries * tiles.summary_bytes,
-            "draws": variant.sparse * 4 * items * key_tiles,
-            "counts": variant.sparse * 4 * items,
-            "totals": variant.sparse * 4 * group,
-            "queue": variant.sparse * 4 * (items + 1),
         }
+        for name, size in sparse_plan.scratch_parts(tiles, group, query_blocks, key_tiles).items():
+            parts[name] = variant.sparse * size
         sizes = (batch * kv_heads, sum(parts.values()), q.element_size() * q.numel())
         if variant.sparse:
             per_launch = sparse_heads_per_launch(*sizes)
-            kernels["draw"] = kernels["draw"].with_less_shared(4 * summaries * SUMMARY_TILES)
         else:
             per_launch = heads_per_launch(*sizes, items, resident, keys)
         *starts, scratch_bytes = accumulate((per_launch * size for size in parts.values()), initial=0)
@@ -118,8 +115,7 @@ class Plan:
                 "quantize": count * (2 * key_tiles + group * ceil_div(query_tiles * QUERY_TILE, tiles.block_n)),
             }
             if variant.sparse:
-                stages["pool"], stages["draw"] = count * summaries * SUMMARY_TILES, count * items
-                stages["order"] = ceil_div(count * items, ORDER_THREADS // 32)
+                stages |= sparse_plan.blocks(tiles, count, group, query_blocks, key_tiles)
             # Resident blocks can share a dense item, down to one tile of queries each.
             jobs = count * (group * query_tiles if tiles.wgmma and not variant.sparse else items)
             return stages | {"attention": min(jobs, resident) if tiles.wgmma else jobs}

@@ -8,6 +8,9 @@ from contextlib import contextmanager
 
 import torch
 
+# The launches that choose a sparse call's tiles, in their order.
+SPARSE_STAGES = ("pool", "pick", "sample", "weigh", "spread", "draw", "order")
+
 Stage = tuple[str, torch.cuda.Event, torch.cuda.Event]
 
 
@@ -31,7 +34,7 @@ def recording_into(stages: list[Stage] | None) -> Iterator[None]:
 def record_stages() -> Iterator[list[Stage]]:
     """Collect (name, start event, end event) for each launch that this thread makes.
 
-    The names are "statistics", "quantize" and "attention", before which a sparse call has "pool", "draw" and "order".
+    The names are "statistics", "quantize" and "attention", before which a sparse call has SPARSE_STAGES.
     Long calls repeat them. Nothing is synchronized.
     """
     stages: list[Stage] = []

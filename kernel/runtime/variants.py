@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from ..contract.structs import header, type_code
+from ..contract.structs import SURVEY_THREADS, header, type_code
 from ..contract.tiles import Tiles, capability_of
 
 
@@ -47,8 +47,8 @@ class Variant:
     @property
     def choose(self) -> Unit:
         """Only a sparse variant has it."""
-        rows, summary = self.tiles.block_m, self.tiles.summary_bytes
-        return self._unit("choose_tiles.cu", BLOCK_M=rows, THREADS=rows, SUMMARY_BYTES=summary, CAUSAL=0, SPARSE=1)
+        sizes = {"BLOCK_M": self.tiles.block_m, "TILE_LOGITS_BYTES": self.tiles.tile_logits_bytes}
+        return self._unit("choose_tiles.cu", **sizes, THREADS=SURVEY_THREADS, CAUSAL=0, SPARSE=1)
 
     @property
     def attend(self) -> Unit:

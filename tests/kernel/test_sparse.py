@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from int8_attention import kernel
-from int8_attention.kernel.reference import draw
+from int8_attention.kernel.reference.random_numbers import RandomNumbers
 from int8_attention.kernel.runtime import launch, plan
 
 from .engines import AGREEMENT, all_engines, gpu_engines, oracle, worst_head
@@ -124,7 +124,7 @@ def test_other_calls_run_dense(engine):
 
 
 def test_random_numbers_are_uniform_and_spread_evenly():
-    numbers = torch.stack([draw.random_numbers(seed, 3, 40, 64, torch.device("cpu")) for seed in range(1024)])
+    numbers = torch.stack([RandomNumbers(seed, 0, 3, torch.device("cpu")).of_tiles(40, 64) for seed in range(1024)])
     drawn = (numbers < 0.25).float()
     assert (drawn.mean(0) - 0.25).abs().max() < 0.06
     assert (drawn.unflatten(2, (-1, 16)).sum(3) == 4).all()
