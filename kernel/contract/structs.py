@@ -12,6 +12,9 @@ from collections.abc import Iterable
 QUERY_TILE = 64
 STATISTICS_THREADS = 256
 SAMPLES = 160
+# Their span is cut to so many leading bits. CFG's prompts then sample the same tokens, whatever their lengths, and
+# share their rounding errors, which guidance would multiply.
+SPAN_BITS = 4
 TINY = 2.0**-126
 # Inputs shrink by these powers of two first, so that no sum of finite values overflows.
 QK_HEADROOM = 2.0**-16
@@ -55,14 +58,14 @@ LEAST_TOTAL = 2.0**-MASS_SHIFT
 LARGEST_MASS = 2.0**126 / MOST_SPARSE_TILES
 LOUDEST = 20.0  # octaves above the typical tile's range of values
 NEXT_BLOCK = 0.5  # the share of a neighbouring block's need that counts as a block's own
-NEXT_TILE = 0.03  # the same for a neighbouring tile
+NEXT_TILE = 0.08  # the same for a neighbouring tile
 ALONE = 32.0  # a sample is alone where it needs so many times what the others around it do together
 MISSED_STEPS = 2.0**24  # of a need of 1
 SKETCH_DIM = 32
 TILE_NOISE = 1 / 8  # the share of V's variance within a tile that its weighted mean is taken to keep
 SPENDING = 2.0  # see reference/draw.py
-MISSED_WEIGHT = SPENDING**2
-CHANCE_FLOOR = 0.05  # of the mean root of the need: the samples may have missed a tile
+MISSED_WEIGHT = 1.0
+CHANCE_FLOOR = 0.1  # of an even share of the weight, which any tile may hold unseen
 LEAST_TOLERANCE = 1e-6  # below it a call is dense
 DENSE_FROM = 0.9
 LEVELS_PER_OCTAVE = 16.0
@@ -76,6 +79,7 @@ SAMPLED_ROWS = 128  # by one block of threads
 SAMPLED_KEYS = 2048
 TILE_VALUES_BYTES = 2 * SKETCH_DIM + 16
 SEEN_BYTES = 8
+MISSED_BYTES = 16
 
 # A tensor's dtype is passed as its place here.
 TYPES = ("absent", "bool", "float16", "bfloat16", "float32")

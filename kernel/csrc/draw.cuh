@@ -7,26 +7,26 @@
 // One warp works them out, and every lane gets the same answer.
 struct Chances {
     const float* needs;
-    const u64* missed;
+    const Missed* missed;
     const int tiles;
-    const float per_missed;
+    const float per_step;  // of the missed need
     float floor, gain;
     int best = 0;  // always drawn, so that no row is left without weight
 
     __device__ Chances(const Buffers& buffers, const Problem& problem, u32 index, const WorkItem& item)
         : needs(needs_of(buffers, problem, index)),
-          missed(by_tile<u64>(buffers, problem, problem.missed_at, item.query_head)),
+          missed(by_tile<Missed>(buffers, problem, problem.missed_at, item.query_head)),
           tiles(problem.key_tiles),
-          per_missed(kMissedWeight / kMissedSteps * reciprocal(query_blocks(problem))) {
-        float largest = -2.0f, roots = 0.0f, alive = 0.0f;
+          per_step(reciprocal(kMissedSteps * query_blocks(problem))) {
+        float largest = -2.0f, once = 0.0f, alive = 0.0f;
 #pragma unroll 4
         for (int tile = threadIdx.x % 32; tile < tiles; tile += 32) {
             if (needs[tile] > largest) largest = needs[tile], best = tile;
-            roots += root(needs[tile]), alive += needs[tile] >= 0.0f;
+            once += missed[tile].once(), alive += needs[tile] >= 0.0f;
         }
         best = -lanes_max<32>(largest == lanes_max<32>(largest) ? -best : -tiles);
         alive = lanes_sum<32>(alive);
-        floor = fmaxf(kChanceFloor * lanes_sum<32>(roots) * reciprocal(alive), kTiny);
+        floor = kChanceFloor * reciprocal(alive);
         if (buffers.fixed_density > 0.0f) {
             gain = kLeastGain;
             raise_gain([&] { return drawn() >= buffers.fixed_density * alive; });
@@ -34,13 +34,14 @@ struct Chances {
         }
         const float tolerance = buffers.tolerance, worth = in_scratch<float>(buffers, problem.worths_at)[index];
         gain = fmaxf(root(alive) * (1 / kSpending), 1.0f) * reciprocal(fmaxf(tolerance, kLeastTolerance));
-        raise_gain([&] { return worth * variance() <= tolerance * tolerance; });
+        const float unforeseen = lanes_sum<32>(once) * per_step * reciprocal(alive);
+        raise_gain([&] { return worth * variance(unforeseen) <= tolerance * tolerance; });
         if (tolerance < kLeastTolerance || drawn() > kDenseFrom * alive) gain = infinity();
     }
 
     __device__ float operator[](int tile) const {
         const float need = needs[tile];
-        const float chance = gain * (root(need) + floor + gain * (per_missed * __ldg(missed + tile)));
+        const float chance = gain * (root(need) + floor + gain * (kMissedWeight * per_step * __ldg(&missed[tile].sum)));
         return tile == best ? 1.0f : need < 0.0f ? 0.0f : fminf(chance, 1.0f);
     }
 
@@ -54,7 +55,7 @@ private:
     __device__ float sum(Term term) const {
         float own = 0.0f;
 #pragma unroll 4
-        for (int tile = threadIdx.x % 32; tile < tiles; tile += 32) own += term(fmaxf(needs[tile], 0.0f), (*this)[tile]);
+        for (int tile = threadIdx.x % 32; tile < tiles; tile += 32) own += term(needs[tile], (*this)[tile]);
         return lanes_sum<32>(own);
     }
 
@@ -62,8 +63,10 @@ private:
         return sum([](float, float chance) { return chance; });
     }
 
-    __device__ float variance() const {
-        return sum([](float need, float chance) { return need * (reciprocal(fmaxf(chance, kTiny)) - 1.0f); });
+    __device__ float variance(float unforeseen) const {
+        return sum([=](float need, float chance) {
+            return need < 0.0f ? 0.0f : (need * reciprocal(chance) + unforeseen) * (1.0f - chance);
+        });
     }
 
     // To the least gain that is enough.

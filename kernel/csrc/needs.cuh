@@ -2,7 +2,7 @@
 //
 //   seen[block][tile] = the mean over its samples of (mass / the row's total * the tile's loudness)^2
 //   need = seen, with shares of what the neighbouring blocks and tiles saw
-//   missed[tile] = the mean over all blocks of the need that only one sample saw
+//   missed[tile] = the mean over all blocks of the need that only one sample saw, in or beside the tile
 #pragma once
 
 #include "survey.cuh"
@@ -20,7 +20,9 @@ struct Loudness {
         typical = lanes_sum<32>(typical) / alive;
     }
 
-    __device__ float operator()(float log_range) const { return fast_exp2(2 * clamp(log_range - typical, 0.0f, kLoudest)); }
+    __device__ float operator()(float log_range) const {
+        return fast_exp2(2 * clamp(log_range - typical, 0.0f, kLoudest));
+    }
 };
 
 // A sampled row's mass as a share of its total. Where that is out of range, every tile counts as all of it.
@@ -47,7 +49,7 @@ struct Worth {
     float away[kSketchDim] = {}, noise = 0.0f, energy = 0.0f;
 
     __device__ void add(const TileValues& tile, float share, float square, float loudness) {
-        UNROLL for (int c = 0; c < kSketchDim; ++c) away[c] = fmaf(share, unpack<false>(tile.sketch[c / 2], c % 2), away[c]);
+        UNROLL for (int c = 0; c < kSketchDim; ++c) away[c] += share * unpack<false>(tile.sketch[c / 2], c % 2);
         noise = fmaf(square, tile.noise, noise), energy = fmaf(tile.energy, reciprocal(loudness), energy);
     }
 
@@ -92,25 +94,30 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4)
 // One warp per work item.
 extern "C" __global__ void __launch_bounds__(THREADS)
     int8_attention_spread(const __grid_constant__ Buffers buffers, const __grid_constant__ Problem problem) {
-    const u32 index = warp_job(), tiles = problem.key_tiles;
+    const u32 index = warp_job();
+    const int tiles = problem.key_tiles;
     if (index >= work_items(problem)) return;
     const WorkItem item(problem, index);
     const Seen* own = by_tile<Seen>(buffers, problem, problem.seen_at, index);
-    auto seen = [&](int blocks_on, u32 tile) {
-        const bool inside = u32(item.first_query / BLOCK_M + blocks_on) < query_blocks(problem) && tile < tiles;
-        return inside ? __ldg(&own[blocks_on * int(tiles) + int(tile)].need) : 0.0f;
+    auto seen = [&](int blocks_on, int tile) {
+        const bool inside = u32(item.first_query / BLOCK_M + blocks_on) < query_blocks(problem) && u32(tile) < tiles;
+        return inside ? __ldg(&own[blocks_on * tiles + tile].need) : 0.0f;
     };
     // A neighbouring block looks as much further on as it stands.
     constexpr int kShift = (BLOCK_M + BLOCK_N / 2) / BLOCK_N;
-    auto shared = [&](int tile) { return seen(0, tile) + kNextBlock * (seen(1, tile + kShift) + seen(-1, tile - kShift)); };
+    auto shared = [&](int tile) {
+        return seen(0, tile) + kNextBlock * (seen(1, tile + kShift) + seen(-1, tile - kShift));
+    };
     const TileValues* values = by_tile<TileValues>(buffers, problem, problem.values_at, item.head);
+    Missed* missed = by_tile<Missed>(buffers, problem, problem.missed_at, item.query_head);
 #pragma unroll 2
     for (int tile = threadIdx.x % 32; tile < tiles; tile += 32) {
         const float need = shared(tile) + kNextTile * (shared(tile - 1) + shared(tile + 1));
         needs_of(buffers, problem, index)[tile] = is_finite(values[tile].log_range) ? need : -1.0f;
-        // Summed as integers, whose order changes no bit.
-        const float largest = own[tile].largest, alone = largest - kAlone * (shared(tile) - largest);
-        const u64 missed = u32(__saturatef(alone) * kMissedSteps);
-        if (missed) atomicAdd(by_tile<u64>(buffers, problem, problem.missed_at, item.query_head) + tile, missed);
+        const float largest = own[tile].largest;
+        const u32 alone = __saturatef(largest - kAlone * (shared(tile) - largest)) * kMissedSteps;
+        if (!alone) continue;
+        atomicMax(&missed[tile].largest, min(alone, u32(kMissedSteps / kBlockSamples)));
+        for (int near = max(tile - 1, 0); near < min(tile + 2, tiles); ++near) atomicAdd(&missed[near].sum, u64(alone));
     }
 }

@@ -107,7 +107,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, FAST ? 6 : 5)
     const KeyTile& tile = key_tiles(buffers, problem, head)[number];
     Head& record = head_record(buffers, head);
     for (int member = threadIdx.x; member < problem.group; member += THREADS) {
-        by_tile<u64>(buffers, problem, problem.missed_at, head * problem.group + member)[number] = 0;
+        by_tile<Missed>(buffers, problem, problem.missed_at, head * problem.group + member)[number] = {};
         if (number == 0) in_scratch<int>(buffers, problem.totals_at)[head * problem.group + member] = 0;
     }
 
@@ -124,5 +124,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, FAST ? 6 : 5)
         smem.square_factor[key] = share * v_scale * v_scale;
     }
     __syncthreads();
-    sketch_values(tile, record, number == 0, smem, by_tile<TileValues>(buffers, problem, problem.values_at, head)[number]);
+    TileValues& values = by_tile<TileValues>(buffers, problem, problem.values_at, head)[number];
+    sketch_values(tile, record, number == 0, smem, values);
 }

@@ -16,7 +16,7 @@ struct RandomNumbers {
     __device__ RandomNumbers(const Buffers& buffers, const Problem& problem, int query_head)
         : head_key(mix(mix(mix(u32(buffers.seed)) + u32(buffers.seed >> 32)) +
                        flat_head(problem, query_head) % (problem.kv_heads * problem.group))),
-          turn(buffers.step * kGoldenStep) {}
+          turn(buffers.step * u32(kGoldenStep)) {}
 
     // Uniform in [0, 1), and spread evenly over every run of tiles: each round lets a bit depend only on those below.
     __device__ float of_tile(u32 block, int tile) const {
@@ -26,5 +26,7 @@ struct RandomNumbers {
         return float((x + turn) >> 8) * 0x1p-24f;
     }
 
-    __device__ int row_of_stretch(u32 stretch) const { return ((mix(~head_key + stretch) + turn) >> 8) * kStretch >> 24; }
+    __device__ int row_of_stretch(u32 stretch) const {
+        return ((mix(~head_key + stretch) + turn) >> 8) * kStretch >> 24;
+    }
 };

@@ -88,12 +88,15 @@ __device__ inline float mass_in_tile(const RowPair (&rows)[2], const SampledKeys
     const int quarter = threadIdx.x % 4;
     float mass[4] = {}, step[4];
     UNROLL for (int r = 0; r < 4; ++r) step[r] = rows[r / 2].scale[r % 2] * keys.logits.k_scale[quarter];
-    UNROLL for (int block = 0; block < BLOCK_N / 16; ++block) {
+#pragma unroll 2
+    for (int block = 0; block < BLOCK_N / 16; ++block) {
         u32 scores[2][8], b[4];
         UNROLL for (int i = 0; i < 16; ++i) scores[i / 8][i % 8] = __float_as_uint(kMagic);
         UNROLL for (int s = 0; s < kSteps; ++s) {
             load_operand(b, keys.k, s, block);
-            UNROLL for (int i = 0; i < 4; ++i) mma_signed(scores[i / 2] + i % 2 * 4, rows[i / 2].fragments[s], b + i % 2 * 2);
+            UNROLL for (int i = 0; i < 4; ++i) {
+                mma_signed(scores[i / 2] + i % 2 * 4, rows[i / 2].fragments[s], b + i % 2 * 2);
+            }
         }
         const float4 four = reinterpret_cast<const float4*>(keys.logits.of_mean_query)[4 * block + quarter];
         const float of_mean_query[4] = {four.x, four.y, four.z, four.w};
@@ -115,7 +118,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4)
     __shared__ SampledKeys smem[2];
     constexpr int kTiles = kSampledKeys / BLOCK_N;
     const u32 stretches = query_blocks(problem) * kBlockSamples;
-    const u32 row_parts = (stretches + kSampledRows - 1) / kSampledRows, key_parts = (problem.key_tiles + kTiles - 1) / kTiles;
+    const u32 row_parts = (stretches + kSampledRows - 1) / kSampledRows;
+    const u32 key_parts = (problem.key_tiles + kTiles - 1) / kTiles;
     const u32 query_head = blockIdx.x / row_parts / key_parts, head = query_head / problem.group;
     const int first = blockIdx.x / row_parts % key_parts * kTiles, end = min(first + kTiles, problem.key_tiles);
     const u32 quad_stretch = blockIdx.x % row_parts * kSampledRows + threadIdx.x / 32 * 32 + threadIdx.x % 32 / 4;

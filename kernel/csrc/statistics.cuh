@@ -67,14 +67,15 @@ extern "C" __global__ void __launch_bounds__(kStatisticsThreads, __CUDA_ARCH__ <
 
     const KeyMask mask(buffers, problem, head);
     const bool masked = role != kQuery && mask.type != kAbsent;
-    const LiveKeys live = masked ? find_live_keys(mask, tokens) : LiveKeys{0.0f, 0, group * tokens - 1};
+    const LiveKeys live = masked ? find_live_keys(mask, tokens) : LiveKeys{0.0f, 0, tokens - 1};
 
     // Lane i finds the warp's i-th token: one from each of equal stretches, at a place that no image width repeats.
     const int stretch = threadIdx.x / 32 * kSamplesPerThread + lane % kSamplesPerThread;
     const i64 place = stretch * 256 + (stretch * 157 + 128) % 256;
-    const int picked = live.first + int(place * (live.last - live.first + 1) / (256 * kSamples));
-    const i64 row = head_offset(problem, strides, head, group) + picked / tokens * strides.head +
-                    picked % tokens * strides.token;
+    const int whole = live.last - live.first + 1, cut = max(32 - __clz(whole) - kSpanBits, 0);
+    const int picked = live.first + int(place * (whole >> cut << cut) / (256 * kSamples));
+    const i64 row =
+        head_offset(problem, strides, head, group) + stretch % group * strides.head + picked * strides.token;
     const u32 usable = __ballot_sync(kWholeWarp, !masked || mask[picked] >= live_from(live.top_entry));
 
     const Element* column = input(buffers, role) + min(channel, HEAD_DIM - 1) * strides.channel;
@@ -103,6 +104,8 @@ extern "C" __global__ void __launch_bounds__(kStatisticsThreads, __CUDA_ARCH__ <
     if (threadIdx.x < 32) {
         record.mean[role][channel] = fine.x;
         record.spread[role][channel] = fine.y;
-        if (role == kKey && channel == 0) record.top_v_scale = __float_as_uint(kTiny), record.top_entry = live.top_entry;
+        if (role == kKey && channel == 0) {
+            record.top_v_scale = __float_as_uint(kTiny), record.top_entry = live.top_entry;
+        }
     }
 }

@@ -34,8 +34,17 @@ struct alignas(8) Seen {
     float need, largest;
 };
 
+// Of one head and tile: the need that only one sample of a block saw. In integers, whose order changes no bit.
+struct alignas(16) Missed {
+    u64 sum;      // over all blocks, in this tile and the two beside it
+    u32 largest;  // of one block in this tile, up to a whole row's weight: loudness is no surprise
+
+    // The part that only one sample of the whole head saw.
+    __device__ float once() const { return fmaxf(2.0f * largest - sum, 0.0f); }
+};
+
 static_assert(sizeof(TileLogits) == TILE_LOGITS_BYTES && sizeof(TileValues) == kTileValuesBytes);
-static_assert(sizeof(Masses) == 2 * kBlockSamples && sizeof(Seen) == kSeenBytes);
+static_assert(sizeof(Masses) == 2 * kBlockSamples && sizeof(Seen) == kSeenBytes && sizeof(Missed) == kMissedBytes);
 
 // A part of the scratch memory that has one entry for each key tile of each head, or of each work item.
 template <typename T>

@@ -5,7 +5,8 @@ tiles buy the least variance, over all heads and blocks together, where p is one
 1. A tile then adds p * (1 - p) / gain^2, which is at most 1 / (2 * gain)^2. So the gain is sqrt(tiles) / (SPENDING *
 tolerance), and more for a block whose results are so small that its error would still be over the tolerance.
 
-The missed need of a tile adds to every block's chance of it: a head is dense where the squared tolerance was missed.
+A tile's missed need adds to every block's chance of it. Rows whose need is unforeseen are wrong unless their tile
+happens to be drawn, so a head with more of them than the tolerance allows goes dense.
 """
 
 from __future__ import annotations
@@ -27,7 +28,6 @@ from ..contract.structs import (
     MISSED_WEIGHT,
     MOST_LEVELS,
     SPENDING,
-    TINY,
 )
 from .random_numbers import RandomNumbers
 from .survey import Survey
@@ -45,8 +45,7 @@ def draw(survey: Survey, sparsity: Sparsity, random: RandomNumbers) -> Tensor:
 def chances(survey: Survey, tolerance: float, density: float | None) -> Tensor:
     alive, needs, best = survey.needs >= 0, survey.needs.clamp(min=0), survey.needs.argmax(1, keepdim=True)
     living = alive.sum(1, keepdim=True).float()
-    floor = CHANCE_FLOOR * needs.sqrt().sum(1, keepdim=True) / living
-    roots = needs.sqrt() + floor.clamp(min=TINY)
+    roots = needs.sqrt() + CHANCE_FLOOR / living
 
     def at(gain: Tensor) -> Tensor:
         chance = (gain * (roots + gain * MISSED_WEIGHT * survey.missed)).nan_to_num(1).clamp(max=1)
@@ -57,7 +56,9 @@ def chances(survey: Survey, tolerance: float, density: float | None) -> Tensor:
         return at(gain).sum(1, keepdim=True)
 
     def variance(gain: Tensor) -> Tensor:
-        return survey.worth * (needs * (1 / at(gain).clamp(min=TINY) - 1)).sum(1, keepdim=True)
+        chance = at(gain)
+        by_tile = (needs / chance + survey.unforeseen / living) * (1 - chance)
+        return survey.worth * by_tile.where(alive, 0).sum(1, keepdim=True)
 
     if density is not None:
         return at(_raised(torch.full_like(living, LEAST_GAIN), lambda gain: drawn(gain) >= density * living))

@@ -19,6 +19,7 @@ from ..contract.structs import (
     SAMPLES,
     SCORE_LIMIT,
     SHARE_STEPS_PER_OCTAVE,
+    SPAN_BITS,
     TINY,
     V_HEADROOM,
 )
@@ -57,10 +58,9 @@ def logit_unit(scale: float, qk_dim: int) -> float:
 def quantize(q: Tensor, k: Tensor, v: Tensor, live: Tensor, k_range: Tensor, tiles: Format) -> Quantized:
     """q is [group, queries, dim], k and v are [keys, dim], all float32. Keys that are not `live` have no effect."""
     q, k, v = q * QK_HEADROOM, k * QK_HEADROOM, v * V_HEADROOM
-    rows = q.flatten(0, 1)
-    q_mean, q_spread, _ = _statistics(rows, torch.ones_like(rows[:, 0], dtype=torch.bool))
-    k_mean, k_spread, _ = _statistics(k, live)
-    v_mean, v_spread, v_rough = _statistics(v, live)
+    q_mean, q_spread, _ = _statistics(q, torch.ones_like(q[0, :, 0], dtype=torch.bool))
+    k_mean, k_spread, _ = _statistics(k[None], live)
+    v_mean, v_spread, v_rough = _statistics(v[None], live)
     # A large mean takes up part of Q's range too.
     q_spread = torch.maximum(q_spread, q_mean.abs() / 16)
     # A mean of V that may be sampling noise is left in: it would give all zeros one rounding error, which never
@@ -97,15 +97,17 @@ def quantize(q: Tensor, k: Tensor, v: Tensor, live: Tensor, k_range: Tensor, til
 
 
 def _statistics(x: Tensor, live: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Per channel, over a sample of live tokens: mean and mean deviation without outliers, and deviation with them."""
-    token = torch.arange(len(x), device=x.device)
-    first = torch.where(live, token, len(x) - 1).amin()
+    """Per channel of [heads, tokens, dim]: a live sample's mean and deviation without outliers, and deviation with."""
+    token = torch.arange(len(live), device=x.device)
+    first = torch.where(live, token, len(live) - 1).amin()
     span = (torch.where(live, token, 0).amax() - first + 1).clamp(min=1)
+    cut = ((span >> torch.arange(31, device=x.device) > 0).sum() - SPAN_BITS).clamp(min=0)
     # One token from each of equal stretches, at a place that no image width repeats.
     stretch = torch.arange(SAMPLES, device=x.device)
-    picked = first + (stretch * 256 + (stretch * 157 + 128) % 256) * span // (256 * SAMPLES)
-    usable = live[picked, None] & x[picked].isfinite()
-    sample = torch.where(usable, x[picked], 0)
+    picked = first + (stretch * 256 + (stretch * 157 + 128) % 256) * (span >> cut << cut) // (256 * SAMPLES)
+    sample = x[stretch % len(x), picked]
+    usable = live[picked, None] & sample.isfinite()
+    sample = torch.where(usable, sample, 0)
 
     def moments(weight: Tensor) -> tuple[Tensor, Tensor]:
         total = weight.sum(0).clamp(min=1)

@@ -1,7 +1,8 @@
 """What leaving out a key tile would cost a block of queries. csrc/sample.cuh and csrc/needs.cuh do the same.
 
 One query of every stretch meets all keys, exactly. A tile's need is the mean square of these rows' weights in it, times
-its loudness. What only one sample saw, the samples of other blocks may have missed, so that counts for every block.
+its loudness. What only one sample saw, the samples of other blocks may have missed, so that counts for every block,
+in this tile and the two beside it.
 """
 
 from __future__ import annotations
@@ -36,6 +37,7 @@ _CHUNK_SCORES = 1 << 22
 class Survey:
     needs: Tensor  # [blocks, tiles]; negative for a dead tile
     missed: Tensor  # [tiles]: the need that any block may have without its samples showing it
+    unforeseen: Tensor  # the need that may lie in any tile: as much as only one sample of the head saw
     worth: Tensor  # [blocks, 1]: the relative variance that one unit of need adds at a chance of one half
 
 
@@ -54,9 +56,11 @@ def survey(data: Quantized, member: int, unit: float, pooled: Pooled, tiles: Til
     shared = around[1:-1, shift:-shift] + NEXT_BLOCK * (around[2:, 2 * shift :] + around[:-2, : -2 * shift])
     own = shared[:, 1:-1]
     needs = own + NEXT_TILE * (shared[:, :-2] + shared[:, 2:])
-    alone = (largest - ALONE * (own - largest)).clamp(0, 1)
-    missed = (alone * MISSED_STEPS).floor().mean(0) / MISSED_STEPS
-    return Survey(needs.where(pooled.alive, -1), missed, _worth(shares, pooled))
+    alone = ((largest - ALONE * (own - largest)).clamp(0, 1) * MISSED_STEPS).floor() / (MISSED_STEPS * len(seen))
+    missed = F.pad(alone.sum(0), (1, 1)).unfold(0, 3, 1).sum(1)
+    # Loudness is no surprise, so one sample counts for at most a whole row's weight.
+    unforeseen = (2 * alone.amax(0).clamp(max=1 / len(rows)) - missed).clamp(min=0).sum()
+    return Survey(needs.where(pooled.alive, -1), missed, unforeseen, _worth(shares, pooled))
 
 
 def _pick(q: Tensor, q_scale: Tensor, tiles: Tiles, random: RandomNumbers) -> Tensor:

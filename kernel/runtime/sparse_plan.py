@@ -2,7 +2,15 @@
 
 from __future__ import annotations
 
-from ..contract.structs import SAMPLED_KEYS, SAMPLED_ROWS, SEEN_BYTES, STRETCH, SURVEY_THREADS, TILE_VALUES_BYTES
+from ..contract.structs import (
+    MISSED_BYTES,
+    SAMPLED_KEYS,
+    SAMPLED_ROWS,
+    SEEN_BYTES,
+    STRETCH,
+    SURVEY_THREADS,
+    TILE_VALUES_BYTES,
+)
 from ..contract.tiles import Tiles, ceil_div
 
 
@@ -13,9 +21,9 @@ def scratch_parts(tiles: Tiles, group: int, query_blocks: int, key_tiles: int) -
     return {
         "logits": key_tiles * tiles.tile_logits_bytes,
         "values": key_tiles * TILE_VALUES_BYTES,
+        "missed": group * key_tiles * MISSED_BYTES,
         "masses": 2 * samples * key_tiles,
         "seen": SEEN_BYTES * items * key_tiles,
-        "missed": 8 * group * key_tiles,
         "worths": 4 * items,
         "draws": 4 * items * key_tiles,
         "counts": 4 * items,

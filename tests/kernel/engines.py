@@ -87,6 +87,9 @@ all_engines = pytest.mark.parametrize("engine", _ALL)
 # With so low a tolerance a sparse call must meet the dense limits.
 _SPARSE = [Engine("cpu", "fast", None, 0.002), *(Engine("cuda", "fast", target, 0.002) for target in (None, "sm_89"))]
 dense_and_sparse_engines = pytest.mark.parametrize("engine", [*_ALL, *map(_parameter, _SPARSE)])
+# For what depends on the draw alone, which the precision does not change.
+_DRAWING = [Engine("cpu", "accurate", "sm_89"), *(Engine("cuda", "fast", target) for target in (None, "sm_89"))]
+drawing_engines = pytest.mark.parametrize("engine", list(map(_parameter, _DRAWING)))
 
 
 def oracle(q, k, v, mask=None, *, scale=None, causal=False):

@@ -5,7 +5,7 @@ from int8_attention import kernel
 from int8_attention.kernel.reference.random_numbers import RandomNumbers
 from int8_attention.kernel.runtime import launch, plan
 
-from .engines import AGREEMENT, all_engines, gpu_engines, oracle, worst_head
+from .engines import AGREEMENT, all_engines, drawing_engines, gpu_engines, oracle, worst_head
 
 TOKENS = 2500
 
@@ -91,6 +91,34 @@ def test_like_inputs_get_like_noise(engine):
     near = (q + 0.03 * engine.noise(*q.shape)).bfloat16()
     first, second = (engine.sparse(x, k, v, density=0.25) - oracle(x, k, v) for x in (q, near))
     assert (first - second).norm() < 0.4 * first.norm()
+
+
+@drawing_engines
+def test_the_errors_of_successive_steps_cancel(engine):
+    q, k, v = engine.video(1, 2, TOKENS, 64)
+    q = q[:, :, :768]
+    dense = engine(q, k, v).float()
+
+    def mean_error(calls):
+        return (sum(engine.sparse(q, k, v, density=0.3, **call).float() for call in calls) / len(calls) - dense).norm()
+
+    assert mean_error([{"step": i} for i in range(13)]) < 0.8 * mean_error([{"seed": i} for i in range(13)])
+
+
+@all_engines
+@pytest.mark.parametrize("text_last", [False, True])
+@pytest.mark.parametrize("density", [0.3, 1])
+def test_prompts_of_two_lengths_share_their_errors(engine, text_last, density):
+    video, text = engine.video(1, 2, 2100, 64), engine.inputs(1, 2, 100, 100, 64, seed=5)
+
+    def error(words):
+        parts = ((x, y[:, :, :words] / 4) for x, y in zip(video, text, strict=True))
+        q, k, v = (torch.cat(pair if text_last else pair[::-1], 2).half() for pair in parts)
+        difference = engine.sparse(q, k, v, density=density, text_last=text_last) - oracle(q, k, v)
+        return difference[:, :, :2100] if text_last else difference[:, :, words:]
+
+    # Errors that had nothing in common would give 1.4.
+    assert (error(100) - error(7)).norm() < 0.8 * error(100).norm()
 
 
 @all_engines
