@@ -31,13 +31,13 @@ def sparse_attention(
     step: int = 0,
     text_last: bool = False,
 ) -> Any:
-    """`attention` on a random choice of key tiles, each weighted by the inverse of its chance: noise, but no bias.
+    """`attention` on a random choice of key tiles, each weighted by the inverse of its chance.
 
     It runs dense with a mask that differs between queries, with a head dim over 128, and past 8,192 key tiles.
 
     Args:
         q, k, v, mask, scale, precision, target: as for `attention`.
-        tolerance: the relative L2 error that drawing may add to any row, by an estimate made on the device.
+        tolerance: the relative L2 error that drawing may add to a block of queries, by an estimate made on the device.
         density: the share of live tiles to draw, instead. With 1 the result is `attention`'s, bit for bit.
         seed: with the head and the place of the queries, it decides the random numbers.
         return_density: also return the share of tiles that each head computed, float32 [batch, heads].

@@ -9,7 +9,8 @@ from .errors import AttentionError
 
 TOLERANCES = {"balanced": 0.055, "aggressive": 0.15}
 
-# A preset's tolerance holds halfway through a run of this many steps.
+# A preset's tolerance halfway through a run of _STEPS steps. Errors that cancel leave room above TOLERANCES.
+_HALFWAY = {"balanced": 0.055, "aggressive": 0.19}
 _STEPS = 20
 # An error costs the picture less the later it comes, and the less of the range its step covers.
 _GROWTH = 6.0
@@ -43,9 +44,12 @@ def tolerance_at(name: str | float, start: float, end: float) -> float:
     _check_share("end", end, "a part of the denoising range")
     if start > end:
         raise AttentionError(f"start is {start}; it must not be after end, {end}", "start")
-    grade = _GROWTH ** ((start + end - 1) / 2) / (_STEPS * max(end - start, _NARROWEST)) ** _WIDTH_POWER
+    width = _STEPS * max(end - start, _NARROWEST)
+    # In a run of few steps, even the last one shapes the picture.
+    growth = _GROWTH ** (max(width, 1) ** -0.5)
+    grade = growth ** ((start + end - 1) / 2) / width**_WIDTH_POWER
     if isinstance(name, str):
-        return TOLERANCES[name] * grade
+        return _HALFWAY[name] * grade
     _check_share("name", name, "a preset, or a relative error")
     return name * min(grade, 1)
 

@@ -18,11 +18,11 @@ struct Chances {
           missed(by_tile<Missed>(buffers, problem, problem.missed_at, item.query_head)),
           tiles(problem.key_tiles),
           per_step(reciprocal(kMissedSteps * query_blocks(problem))) {
-        float largest = -2.0f, once = 0.0f, alive = 0.0f;
+        float largest = -2.0f, once = 0.0f, alive = 0.0f, unseen = 0.0f;
 #pragma unroll 4
         for (int tile = threadIdx.x % 32; tile < tiles; tile += 32) {
             if (needs[tile] > largest) largest = needs[tile], best = tile;
-            once += missed[tile].once(), alive += needs[tile] >= 0.0f;
+            once += missed[tile].once(), alive += needs[tile] >= 0.0f, unseen += is_unseen(tile);
         }
         best = -lanes_max<32>(largest == lanes_max<32>(largest) ? -best : -tiles);
         alive = lanes_sum<32>(alive);
@@ -34,7 +34,7 @@ struct Chances {
         }
         const float tolerance = buffers.tolerance, worth = in_scratch<float>(buffers, problem.worths_at)[index];
         gain = fmaxf(root(alive) * (1 / kSpending), 1.0f) * reciprocal(fmaxf(tolerance, kLeastTolerance));
-        const float unforeseen = lanes_sum<32>(once) * per_step * reciprocal(alive);
+        const float unforeseen = lanes_sum<32>(once) * per_step * reciprocal(fmaxf(lanes_sum<32>(unseen), 1.0f));
         raise_gain([&] { return worth * variance(unforeseen) <= tolerance * tolerance; });
         if (tolerance < kLeastTolerance || drawn() > kDenseFrom * alive) gain = infinity();
     }
@@ -51,21 +51,24 @@ private:
         return x;
     }
 
+    __device__ bool is_unseen(int tile) const { return needs[tile] >= 0.0f && !__ldg(&missed[tile].sum); }
+
     template <typename Term>
     __device__ float sum(Term term) const {
         float own = 0.0f;
 #pragma unroll 4
-        for (int tile = threadIdx.x % 32; tile < tiles; tile += 32) own += term(needs[tile], (*this)[tile]);
+        for (int tile = threadIdx.x % 32; tile < tiles; tile += 32) own += term(tile, (*this)[tile]);
         return lanes_sum<32>(own);
     }
 
     __device__ float drawn() const {
-        return sum([](float, float chance) { return chance; });
+        return sum([](int, float chance) { return chance; });
     }
 
     __device__ float variance(float unforeseen) const {
-        return sum([=](float need, float chance) {
-            return need < 0.0f ? 0.0f : (need * reciprocal(chance) + unforeseen) * (1.0f - chance);
+        return sum([&](int tile, float chance) {
+            if (needs[tile] < 0.0f) return 0.0f;
+            return (needs[tile] * reciprocal(chance) + is_unseen(tile) * unforeseen) * (1.0f - chance);
         });
     }
 

@@ -46,6 +46,8 @@ def chances(survey: Survey, tolerance: float, density: float | None) -> Tensor:
     alive, needs, best = survey.needs >= 0, survey.needs.clamp(min=0), survey.needs.argmax(1, keepdim=True)
     living = alive.sum(1, keepdim=True).float()
     roots = needs.sqrt() + CHANCE_FLOOR / living
+    unseen = alive & (survey.missed == 0)
+    unforeseen = survey.unforeseen * unseen / unseen.sum(1, keepdim=True).clamp(min=1)
 
     def at(gain: Tensor) -> Tensor:
         chance = (gain * (roots + gain * MISSED_WEIGHT * survey.missed)).nan_to_num(1).clamp(max=1)
@@ -57,7 +59,7 @@ def chances(survey: Survey, tolerance: float, density: float | None) -> Tensor:
 
     def variance(gain: Tensor) -> Tensor:
         chance = at(gain)
-        by_tile = (needs / chance + survey.unforeseen / living) * (1 - chance)
+        by_tile = (needs / chance + unforeseen) * (1 - chance)
         return survey.worth * by_tile.where(alive, 0).sum(1, keepdim=True)
 
     if density is not None:

@@ -37,7 +37,7 @@ _CHUNK_SCORES = 1 << 22
 class Survey:
     needs: Tensor  # [blocks, tiles]; negative for a dead tile
     missed: Tensor  # [tiles]: the need that any block may have without its samples showing it
-    unforeseen: Tensor  # the need that may lie in any tile: as much as only one sample of the head saw
+    unforeseen: Tensor  # the need in the tiles that have none missed: as much as only one sample of the head saw
     worth: Tensor  # [blocks, 1]: the relative variance that one unit of need adds at a chance of one half
 
 

@@ -48,13 +48,15 @@ def test_the_mean_over_seeds_approaches_the_dense_result(engine):
     assert (draws.mean(0) - exact).square().mean().sqrt() < single / 4
 
 
-@all_engines
+@drawing_engines
 @pytest.mark.parametrize("rows", [slice(0, 4), slice(1000, 1001), slice(-3, None)], ids=str)
 def test_a_few_rows_that_look_elsewhere_keep_the_tolerance(engine, rows):
     q, k, v = engine.video(1, 2, TOKENS, 128)
     q[:, :, rows] = q[:, :, 1700:1701].clone()
-    out, density = check(engine, q, k, v, tolerance=0.1)
-    assert density.max() < 0.8 and worst_head(out[:, :, rows], oracle(q[:, :, rows], k, v)) < 0.1
+    outs, densities = zip(*(check(engine, q, k, v, tolerance=0.1, seed=seed) for seed in range(3)), strict=True)
+    # One row's error is one random number, so it is taken over several seeds.
+    got, exact = torch.cat([out[:, :, rows] for out in outs], 2), oracle(q[:, :, rows], k, v).repeat(1, 1, 3, 1)
+    assert torch.stack(densities).max() < 0.8 and worst_head(got, exact) < 0.1
 
 
 @all_engines
