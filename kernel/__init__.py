@@ -4,6 +4,12 @@ from . import layers
 from .calls.dense import attention
 from .calls.forms import int8_attention, int8_attention_forward
 from .calls.sage import sageattn, sageattn_varlen
+from .calls.sage_kernels import (
+    sageattn_qk_int8_pv_fp8_cuda,
+    sageattn_qk_int8_pv_fp8_cuda_sm90,
+    sageattn_qk_int8_pv_fp16_cuda,
+    sageattn_qk_int8_pv_fp16_triton,
+)
 from .calls.sdpa import scaled_dot_product_attention
 from .calls.sparse import sparse_attention
 from .contract.errors import AttentionError, KernelUnavailable
@@ -38,6 +44,10 @@ __all__ = [
     "reference_attention",
     "reference_sparse_attention",
     "sageattn",
+    "sageattn_qk_int8_pv_fp8_cuda",
+    "sageattn_qk_int8_pv_fp8_cuda_sm90",
+    "sageattn_qk_int8_pv_fp16_cuda",
+    "sageattn_qk_int8_pv_fp16_triton",
     "sageattn_varlen",
     "scaled_dot_product_attention",
     "self_check",

@@ -24,6 +24,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "causal": (False,),
     "return_lse": (False,),
     "return_attn_probs": (False,),
+    "return_softmax": (False,),
 }
 
 
@@ -38,6 +39,7 @@ def sageattn(
     *,
     attn_mask: Tensor | None = None,
     precision: str = "fast",
+    causal: bool | None = False,
     **keywords: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`attention` with the arguments of `sageattention.sageattn`.
@@ -45,6 +47,7 @@ def sageattn(
     Args:
         q, k, v: [batch, heads, tokens, dim] for "HND", and [batch, tokens, heads, dim] for "NHD".
         attn_mask: boolean or additive, broadcast to [batch, heads, queries, keys] in both layouts.
+        causal: FlashAttention's name for `is_causal`, which yunchang and xDiT pass.
 
     Returns:
         A contiguous tensor of q's shape. With `return_lse`, also the float32 log-sum-exp, [batch, heads, queries].
@@ -56,7 +59,12 @@ def sageattn(
     _check_axes(q, k, v, 4)
     if token_major:
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    options: dict[str, Any] = {"scale": scale, "causal": is_causal, "precision": precision}
+    if causal and q.shape[2] != k.shape[2]:
+        raise AttentionError(
+            "causal needs as many queries as keys, since FlashAttention aligns them at the end and we at the start",
+            "causal",
+        )
+    options: dict[str, Any] = {"scale": scale, "causal": is_causal or bool(causal), "precision": precision}
     if return_lse:
         out, lse = attention(q, k, v, attn_mask, return_lse=True, **options)
     else:

@@ -2,7 +2,11 @@
 
 import inspect
 import itertools
+import json
+import subprocess
 import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +19,13 @@ from int8_attention.kernel.calls import sage
 LIMIT = 0.03
 # SageAttention's own error on these inputs is about 4%.
 SAGE_LIMIT = 0.06
+# Each kernel's precision, and its arguments after the layout for a causal call with a scale of 0.05 and a log-sum-exp.
+KERNELS = {
+    "sageattn_qk_int8_pv_fp16_triton": ("accurate", ("cuda", True, None, 0.05, False, True)),
+    "sageattn_qk_int8_pv_fp16_cuda": ("accurate", (True, "per_warp", 0.05, "fp16", False, False, True)),
+    "sageattn_qk_int8_pv_fp8_cuda": ("fast", (True, "per_warp", 0.05, "fp32", False, False, True)),
+    "sageattn_qk_int8_pv_fp8_cuda_sm90": ("fast", (True, "per_warp", 0.05, "fp32+fp32", False, True)),
+}
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -86,10 +97,34 @@ def test_halves_of_the_keys_merge_by_their_log_sum_exp(device, layout):
     assert distance(merged, exact((q, k, v), "HND")) < LIMIT
 
 
+@pytest.mark.parametrize("name", KERNELS)
+def test_each_kernels_name_has_its_precision_and_positions(device, name):
+    (precision, arguments), qkv, function = KERNELS[name], inputs(device, "NHD"), getattr(kernel, name)
+    expected = sageattn(*qkv, "NHD", True, 0.05, True, precision=precision)
+    torch.testing.assert_close(function(*qkv, "NHD", *arguments), expected, rtol=0, atol=0)
+    mask = noise(device, (200, 200))[0] > 0
+    assert distance(function(*qkv, "NHD", attn_mask=mask), exact(qkv, "NHD", attn_mask=mask)) < LIMIT
+
+
+@pytest.mark.skipif(find_spec("yunchang") is None, reason="needs yunchang")
+def test_yunchangs_ring_on_two_processes(tmp_path):
+    script = Path(__file__).with_name("yunchang_rank.py")
+    processes = [subprocess.Popen([sys.executable, script, rank, tmp_path]) for rank in "01"]
+    try:
+        assert [process.wait(300) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    for rank in "01":
+        distances = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert len(distances) == 10 and all(0 < each < LIMIT for each in distances.values()), distances
+        assert distances["SAGE_FP16"] < distances["SAGE_FP8"]
+
+
 def test_keywords_that_change_nothing_are_accepted_and_a_scale_is_honoured(device):
     qkv = inputs(device, "HND")
     tuning = {"qk_quant_gran": "per_warp", "pv_accum_dtype": "fp32+fp16", "smooth_k": False, "smooth_v": True}
-    neutral = {"attn_mask": None, "dropout_p": 0.0, "window_size": (-1, -1), "alibi_slopes": None}
+    neutral = {"attn_mask": None, "dropout_p": 0.0, "window_size": (-1, -1), "return_softmax": False}
     assert torch.equal(sageattn(*qkv, **tuning, **neutral), sageattn(*qkv))
     assert torch.equal(sageattn(*qkv, scale=0.05), sageattn(*qkv, sm_scale=0.05))
     assert distance(sageattn(*qkv, precision="accurate"), sageattn(*qkv)) > 0
@@ -101,6 +136,7 @@ def test_keywords_that_change_nothing_are_accepted_and_a_scale_is_honoured(devic
         {"dropout_p": 0.1},
         {"window_size": (64, 64)},
         {"causal": True},
+        {"return_softmax": True},
         {"alibi_slopes": torch.ones(4)},
         {"sinks": 1},
         {"sm_scale": 0.1, "scale": 0.2},
@@ -111,7 +147,7 @@ def test_keywords_that_change_nothing_are_accepted_and_a_scale_is_honoured(devic
 )
 def test_what_would_change_the_result_is_refused_by_name(keywords):
     with pytest.raises(AttentionError) as refusal:
-        sageattn(*inputs("cpu", "HND"), **keywords)
+        sageattn(*inputs("cpu", "HND", keys=77), **keywords)
     assert refusal.value.argument == list(keywords)[-1]
 
 
@@ -176,7 +212,7 @@ def test_it_compiles_whole():
 
 @pytest.mark.gpu
 class TestBesideSageAttention:
-    @pytest.mark.parametrize("name", ["sageattn", "sageattn_varlen"])
+    @pytest.mark.parametrize("name", ["sageattn", "sageattn_varlen", *KERNELS])
     def test_positions_and_defaults(self, real, name):
         def positional(module):
             parameters = inspect.signature(getattr(module, name)).parameters.values()
