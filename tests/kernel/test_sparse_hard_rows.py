@@ -69,8 +69,14 @@ def a_silent_sink(scene):
 @drawing_engines
 @pytest.mark.parametrize(
     "change",
-    [an_object, an_object_and_an_early_word, scattered_rows_and_a_large_key]
-    + [a_reference_image, loud_registers, a_silent_sink],
+    [
+        an_object,
+        an_object_and_an_early_word,
+        scattered_rows_and_a_large_key,
+        a_reference_image,
+        loud_registers,
+        a_silent_sink,
+    ],
 )
 def test_the_tolerance_holds_and_tiles_are_still_skipped(engine, change):
     change(scene := Scene())
