@@ -10,7 +10,7 @@ from ..kernel import PRECISIONS, TOLERANCES
 from ..kernel.policy import DEFAULT_MAX_ERROR, Settings
 from ..kernel.policy.block_list import BlockList
 from .host import CATEGORY, advanced
-from .patching import ScheduleLink, engine_input, min_tokens_input, stock_is_flash
+from .patching import ScheduleLink, engine_input, min_tokens_input, stock_backends
 from .sampling.hook import KEY
 from .sampling.patch import Patch
 from .sampling.sites import DEFAULT_WARM_UP, NoiseSettings
@@ -177,7 +177,7 @@ class Int8Attention(io.ComfyNode):
             max_error=max_error,
             include_exact_calls=include_exact_calls,
             tolerance=0.0 if sparsity == "off" else sparse_tolerance or TOLERANCES[sparsity],
-            stock_is_flash=stock_is_flash(),
+            stock_backends=stock_backends(),
         )
         warm_up = sparse_warm_up if settings.tolerance else None
         by_noise = NoiseSettings(start_percent, end_percent, warm_up, schedule, profile_scales)

@@ -21,7 +21,7 @@ from ..bench.results import Kind, Results
 from ..bench.runner import Benchmark
 from ..bench.shapes import Shape, select
 from .host import CATEGORY, advanced
-from .patching import stock_is_flash
+from .patching import stock_backends
 from .verdict import Verdict, cannot_run, judge
 
 FAMILIES = ["sd15", "sdxl", "sd35", "sana", "flux", "flux2", "qwen-image", "z-image", "wan", "hunyuan-video", "ltx"]
@@ -149,7 +149,7 @@ def _check_untimed(device: torch.device, dtype: str, results: Results) -> dict[s
 
 def _is_taken(device: torch.device, shape: Shape) -> bool:
     sizes = (shape.batch, shape.heads, shape.queries, shape.keys, shape.head_dim)
-    return kernel.is_faster(device, *sizes, "fast", against_flash=stock_is_flash())
+    return kernel.is_faster(device, *sizes, "fast", backends=stock_backends())
 
 
 def _table(results: Results, index: int, timed: bool) -> tables.Table:

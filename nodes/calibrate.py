@@ -12,7 +12,7 @@ from .calibration.findings import Findings
 from .calibration.heat_map import heat_map_data, heat_map_image
 from .calibration.watching import Watch
 from .host import CATEGORY, send
-from .patching import ScheduleLink, engine_input, min_tokens_input, stock_is_flash
+from .patching import ScheduleLink, engine_input, min_tokens_input, stock_backends
 from .schedules.profile import Profile
 
 MAX_STEPS = 200
@@ -39,7 +39,7 @@ def calibration_outputs() -> list[Any]:
 
 
 def watch_settings(min_tokens: int, engine: str) -> Settings:
-    return Settings(min_tokens=min_tokens, engine=engine, stock_is_flash=stock_is_flash())
+    return Settings(min_tokens=min_tokens, engine=engine, stock_backends=stock_backends())
 
 
 def outputs_of(profile: Profile, latent: dict[str, Any]) -> io.NodeOutput:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import comfy.ops
-import torch
 from comfy_api.latest import io
 from torch.nn.attention import SDPBackend
 
@@ -13,10 +12,9 @@ from .host import advanced
 ScheduleLink = io.Custom("INT8_SCHEDULE")
 
 
-def stock_is_flash() -> bool:
-    """Whether ComfyUI asks SDPA for FlashAttention-2 first, and this build of torch has it."""
-    order = getattr(comfy.ops, "SDPA_BACKEND_PRIORITY", [])
-    return order[:1] == [SDPBackend.FLASH_ATTENTION] and torch.backends.cuda.is_flash_attention_available()
+def stock_backends() -> tuple[SDPBackend, ...]:
+    """The order in which ComfyUI has SDPA try its backends. Empty where it leaves that to torch."""
+    return tuple(getattr(comfy.ops, "SDPA_BACKEND_PRIORITY", ()))
 
 
 def min_tokens_input() -> Any:

@@ -88,8 +88,9 @@ def _faster_of_the_two(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None, enable_gqa: bool
 ) -> Tensor:
     batch, heads, queries, head_dim = q.shape
+    sizes = (batch, heads, queries, k.shape[2], head_dim)
     try:
-        if is_faster(q.device, batch, heads, queries, k.shape[2], head_dim, "fast", runs_dense(q, k, mask, causal)):
+        if is_faster(q.device, *sizes, "fast", runs_dense(q, k, mask, causal), dtype=q.dtype, masked=mask is not None):
             return attention(q, k, v, mask, scale=scale, causal=causal)
     except KernelUnavailable as reason:
         _warn_once(str(reason))

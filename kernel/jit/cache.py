@@ -43,7 +43,7 @@ def compile_cached(
         if stored[:_DIGEST_BYTES] == _seal(key, stored[_DIGEST_BYTES:]):
             return stored[_DIGEST_BYTES:]
     image = nvrtc.compile(name, sources, architecture, options).image
-    _store(path, _seal(key, image) + image)
+    write_whole(path, _seal(key, image) + image)
     return image
 
 
@@ -51,7 +51,7 @@ def _seal(key: bytes, image: bytes) -> bytes:
     return hashlib.sha256(key + image).digest()
 
 
-def _store(path: Path, content: bytes) -> None:
+def write_whole(path: Path, content: bytes) -> None:
     # No lock: writers of one key write the same bytes, and Windows refuses the rename while a reader has the file open.
     partial = path.with_suffix(f".{uuid.uuid4().hex[:12]}.tmp")
     try:

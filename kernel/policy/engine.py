@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 from ..calls.dense import attention
 from ..calls.sparse import sparse_attention
@@ -29,10 +29,10 @@ class Fit(NamedTuple):
 
 
 class Engine:
-    def __init__(self, name: str, min_tokens: int, stock_is_flash: bool) -> None:
+    def __init__(self, name: str, min_tokens: int, stock_backends: tuple[SDPBackend, ...]) -> None:
         self._reference = name == "reference"
         self._min_tokens = min_tokens
-        self._stock_is_flash = stock_is_flash
+        self._stock_backends = stock_backends
         self._fits: dict[tuple[object, ...], Fit] = {}
 
     def fit(self, call: Call) -> Fit:
@@ -91,8 +91,8 @@ class Engine:
             return "empty call"
         if self._min_tokens:
             return "shorter than min_tokens" if min(queries, keys) < self._min_tokens else None
-        against_flash = self._stock_is_flash and call.mask is None and q.dtype != torch.float32  # it takes neither
-        if self._reference or is_faster(q.device, *shape, precision, call.has_dense_mask, against_flash):
+        kind: dict[str, Any] = {"dtype": q.dtype, "masked": call.mask is not None, "backends": self._stock_backends}
+        if self._reference or is_faster(q.device, *shape, precision, call.has_dense_mask, **kind):
             return None
         return "stock attention is faster at this size"
 

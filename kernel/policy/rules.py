@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 from ..contract.errors import AttentionError
 from ..contract.tiles import PRECISIONS
@@ -30,7 +31,7 @@ class Settings:
     max_error: float = DEFAULT_MAX_ERROR  # 0 turns the guard off
     include_exact_calls: bool = False
     tolerance: float = 0.0  # of sparse attention; 0 is dense
-    stock_is_flash: bool = False  # the speed to beat is FlashAttention-2's
+    stock_backends: tuple[SDPBackend, ...] = ()  # the order in which the host has SDPA try them, if not torch's own
 
 
 class Policy:
@@ -39,7 +40,7 @@ class Policy:
     def __init__(self, settings: Settings, steps: int = 1, seed: int = 0, tally: Tally | None = None) -> None:
         self.settings = settings
         self.tally = Tally() if tally is None else tally
-        self.engine = Engine(settings.engine, settings.min_tokens, settings.stock_is_flash)
+        self.engine = Engine(settings.engine, settings.min_tokens, settings.stock_backends)
         self._guard = Guard(settings.max_error, settings.tolerance, steps)
         self._seed = seed
         precision, tolerance = settings.precision, settings.tolerance

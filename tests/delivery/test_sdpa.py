@@ -19,7 +19,7 @@ def card(monkeypatch):
     """The reference stands in for a card on which calls of at least LONG keys, with no dense mask, are faster."""
     monkeypatch.setattr(sdpa, "_on_a_card", lambda tensor: True)
     monkeypatch.setattr(sdpa, "attention", kernel.reference_attention)
-    monkeypatch.setattr(sdpa, "is_faster", lambda *call: call[4] >= LONG and not call[7])
+    monkeypatch.setattr(sdpa, "is_faster", lambda *call, **_: call[4] >= LONG and not call[7])
 
 
 def noise(*shape, dtype=torch.bfloat16, device="cpu"):
@@ -105,5 +105,6 @@ def test_on_a_card_the_speed_rule_chooses(compiled):
     function = torch.compile(ours, fullgraph=True, backend="aot_eager") if compiled else ours
     for length in (64, 8192):
         qkv = noise(1, 8, length, 128, device="cuda")
-        expected = kernel.attention if kernel.is_faster("cuda", 1, 8, length, length, 128, "fast") else torchs
+        taken = kernel.is_faster("cuda", 1, 8, length, length, 128, "fast", dtype=torch.bfloat16)
+        expected = kernel.attention if taken else torchs
         assert torch.equal(function(*qkv), expected(*qkv))

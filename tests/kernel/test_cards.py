@@ -1,4 +1,4 @@
-"""Tiles, architectures and rules for each card, and the check that guards every variant."""
+"""Tiles and architectures for each card, and the check that guards every variant."""
 
 import random
 from dataclasses import fields
@@ -10,7 +10,7 @@ import torch
 from int8_attention import kernel
 from int8_attention.kernel.contract import tiles as config
 from int8_attention.kernel.jit.errors import JitError
-from int8_attention.kernel.runtime import cards, launch, selfcheck, speed_rule, variants
+from int8_attention.kernel.runtime import cards, launch, selfcheck, variants
 
 from .engines import Engine, gpu_engines
 
@@ -99,21 +99,6 @@ def test_foreign_machines(install, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "6.4")
     with pytest.raises(kernel.KernelUnavailable, match="ROCm"):
         kernel.kernel_name("cuda:0")
-
-
-@pytest.mark.parametrize("precision", kernel.PRECISIONS)
-def test_the_speed_rule(install, precision):
-    install(89, 90, 100)
-
-    def takers(*shape, **options):
-        return [index for index in range(3) if kernel.is_faster(f"cuda:{index}", *shape, precision, **options)]
-
-    assert takers(1, 24, 4608, 4608, 128) == [0, 1]
-    assert takers(1, 24, 4608, 4608, 128, dense_mask=True) == takers(2, 20, 2048, 2048, 64) == [0]
-    assert takers(2, 20, 2048, 2048, 64, against_flash=True) == [0, 1]
-    assert takers(2, 10, 65536, 77, 64, against_flash=True) == []
-    assert takers(2, 10, 65536, 77, 64) == takers(2, 8, 256, 256, 160) == takers(1, 1, 0, 0, 64) == []
-    assert speed_rule.rule_for(120) == speed_rule.rule_for(75)
 
 
 @gpu_engines

@@ -53,7 +53,8 @@ def card(monkeypatch):
             self.spoil(result, keywords)
             return result
 
-    def is_faster(device, batch, heads, queries, keys, head_dim, precision, dense_mask, against_flash):
+    def is_faster(device, batch, heads, queries, keys, head_dim, precision, dense_mask, dtype, masked, backends):
+        against_flash = backends and not masked
         return keys > (8 if against_flash else 32 if precision == "fast" else 36) and not dense_mask
 
     def kernel_name(device, head_dim):
@@ -85,8 +86,8 @@ def card(monkeypatch):
         ({}, {}, {"mask": torch.ones(24, 40, dtype=torch.bool)}, Declined(SLOWER)),
         ({"min_tokens": 1}, {}, {"keys": 8}, Route("fast")),
         ({"min_tokens": 25}, {}, {}, Declined("shorter than min_tokens")),
-        ({"stock_is_flash": True}, {}, {"keys": 16}, Route("fast")),
-        ({"stock_is_flash": True}, {}, {"keys": 16, "mask": KEY_MASK[:, :16]}, Declined(SLOWER)),
+        ({"stock_backends": ("flash",)}, {}, {"keys": 16}, Route("fast")),
+        ({"stock_backends": ("flash",)}, {}, {"keys": 16, "mask": KEY_MASK[:, :16]}, Declined(SLOWER)),
         ({}, {}, {"dim": 384}, Declined("head dim over 256")),
         ({}, {}, {"keys": 0}, Declined("empty call")),
         ({}, {}, {"dropout": 0.1}, Declined("needs gradients or dropout")),

@@ -187,15 +187,10 @@ def test_the_chosen_backend_gets_a_declined_call_as_it_arrived(comfy, reason, ch
     assert kwargs.get("later", marker) is marker and run.routes == {reason: 1}
 
 
-@pytest.mark.parametrize(
-    ("first", "built", "expected"),
-    [("FLASH_ATTENTION", True, True), ("FLASH_ATTENTION", False, False), ("CUDNN_ATTENTION", True, False)],
-)
-def test_stock_is_flash_only_where_it_comes_first_and_is_built(comfy, monkeypatch, first, built, expected):
-    order = [getattr(torch.nn.attention.SDPBackend, first), torch.nn.attention.SDPBackend.MATH]
+def test_the_speed_rule_is_given_comfyuis_order_of_backends(comfy, monkeypatch):
+    order = [torch.nn.attention.SDPBackend.CUDNN_ATTENTION, torch.nn.attention.SDPBackend.MATH]
     monkeypatch.setattr("comfy.ops.SDPA_BACKEND_PRIORITY", order, raising=False)
-    monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: built)
-    assert comfy.module("nodes.patching").stock_is_flash() is expected
+    assert comfy.module("nodes.patching").stock_backends() == tuple(order)
 
 
 def test_other_packs_find_the_backend_by_name_and_no_default_changes(comfy, monkeypatch):
