@@ -52,7 +52,7 @@ class Format:
                 raise ValueError(f"version is {'missing' if version is None else version}")
             value = rebuild(kind, stored, "")
             check(value)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise ValueError(f"{subject} is damaged: {error}.") from None
         return value
 

@@ -13,9 +13,9 @@ from .calibration.heat_map import heat_map_data, heat_map_image
 from .calibration.watching import Watch
 from .host import CATEGORY, send
 from .patching import ScheduleLink, engine_input, min_tokens_input, stock_backends
-from .schedules.profile import Profile
 
 MAX_STEPS = 200
+LIVE_LEVELS = 40  # the most rows of the map that is sent after each step
 
 
 def error_budget_input() -> Any:
@@ -42,8 +42,10 @@ def watch_settings(min_tokens: int, engine: str) -> Settings:
     return Settings(min_tokens=min_tokens, engine=engine, stock_backends=stock_backends())
 
 
-def outputs_of(profile: Profile, latent: dict[str, Any]) -> io.NodeOutput:
-    panel = {**heat_map_data(profile), "profile": profile.to_json()}
+def outputs_of(findings: Findings, error_budget: float, latent: dict[str, Any]) -> io.NodeOutput:
+    profile = findings.profile(error_budget)
+    warning = findings.obstacle and f"The profile lacks a sampler: {findings.obstacle}"
+    panel = {**heat_map_data(profile), "profile": profile.to_json(), "warning": warning}
     return io.NodeOutput(profile, heat_map_image(profile), latent, ui={"int8_calibration": [panel]})
 
 
@@ -102,16 +104,15 @@ class Int8Calibrate(io.ComfyNode):
         min_tokens: int,
         engine: str,
     ) -> io.NodeOutput:
-        profiles: list[Profile] = []
+        latest: list[Findings] = []
 
         def show(findings: Findings) -> None:
-            profiles[:] = [
-                findings.profile(error_budget)
-            ]  # with nothing to measure, this ends the run at its first step
-            send("calibration", cls.hidden.unique_id, heat_map_data(profiles[0]))
+            latest[:] = [findings]
+            # With nothing to measure, this ends the run at its first step.
+            send("calibration", cls.hidden.unique_id, heat_map_data(findings.profile(error_budget, LIVE_LEVELS)))
 
         watched = Watch(cls.hidden.unique_id, watch_settings(min_tokens, engine), show).attach(model)
         (latent,) = common_ksampler(
             watched, seed, steps, cfg, sampler_name, scheduler, positive, negative, latent_image, denoise
         )
-        return outputs_of(profiles[0], latent)
+        return outputs_of(latest[0], error_budget, latent)

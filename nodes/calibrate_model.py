@@ -7,15 +7,14 @@ from comfy_api.latest import io
 
 from .calibrate import calibration_outputs, error_budget_input, outputs_of, watch_settings
 from .calibration.findings import Findings
-from .calibration.watching import Watch, findings_for
+from .calibration.watching import RUNS, Watch
 from .host import CATEGORY, send
 from .patching import engine_input, min_tokens_input
-from .provenance import upstream
 
 CalibrationLink = io.Custom("INT8_CALIBRATION")
 NOT_WATCHED = (
-    "No watched sampler made this latent. If INT8 Calibrate Model is bypassed, turn it on. Connect its model output "
-    "to the sampler, and its calibration output and the last sampler's latent to this node."
+    "No watched sampler made this latent. With denoise 0, nothing is sampled. Otherwise turn INT8 Calibrate Model on, "
+    "and connect its model output to the sampler, and its calibration and the last sampler's latent to this node."
 )
 
 
@@ -73,11 +72,10 @@ class Int8CalibrationResult(io.ComfyNode):
 
     @classmethod
     def execute(cls, latent: dict[str, Any], error_budget: float, calibration: Watch | None = None) -> io.NodeOutput:
-        findings = None
-        if calibration is not None:
-            findings = findings_for(calibration, latent["samples"], upstream(cls.hidden, "latent", calibration.node))
+        runs = RUNS.behind(calibration, latent["samples"], cls.hidden, "latent") if calibration else []
+        findings = Findings.total([run.result for run in runs]) if runs else None
         if findings and findings.figures:
-            return outputs_of(findings.profile(error_budget), latent)
+            return outputs_of(findings, error_budget, latent)
         # The latent is on its way to a picture, so this is no error.
         panel = {"problem": findings.why_empty() if findings else NOT_WATCHED}
         return io.NodeOutput(None, torch.zeros(1, 64, 64, 3), latent, ui={"int8_calibration": [panel]})

@@ -3,8 +3,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from .host import CATEGORY, advanced
-from .timing.history import Timer
-from .timing.hooks import attach
+from .timing.hooks import Timer, attach
 
 Timing = io.Custom("INT8_TIMING")
 

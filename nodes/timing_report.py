@@ -4,9 +4,9 @@ from comfy_api.latest import io
 from comfy_execution.utils import get_executing_context
 
 from .host import CATEGORY
-from .provenance import upstream
+from .provenance import checksum
 from .step_timer import Timing
-from .timing.history import Timer, find_run
+from .timing.hooks import RUNS, Timer
 from .timing.report import Report
 
 
@@ -50,11 +50,10 @@ class Int8TimingReport(io.ComfyNode):
         prompt_id = context.prompt_id if context else None
 
         def figures(timer: Timer | None, latent: dict[str, Any] | None, name: str) -> dict[str, Any] | None:
-            found = timer and latent and find_run(timer, latent["samples"], upstream(cls.hidden, name, timer.node))
-            if not found:
+            if not (timer and latent and (found := RUNS.behind(timer, latent["samples"], cls.hidden, name))):
                 return None
-            run, matched_by = found
-            return {**run.figures, "matched_by": matched_by, "replayed": run.figures["prompt_id"] != prompt_id}
+            matched_by = "latent" if found[0].made == checksum(latent["samples"]) else "sampler"
+            return {**found[0].result, "matched_by": matched_by, "replayed": found[0].prompt != prompt_id}
 
         runs = figures(timing, latent, "latent"), figures(baseline_timing or timing, baseline_latent, "baseline_latent")
         wants_baseline = bool(baseline_latent or baseline_timing)

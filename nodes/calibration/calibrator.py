@@ -2,7 +2,6 @@
 
 import math
 import threading
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -16,20 +15,17 @@ ERROR_AND_GAIN = [probe.Reading._fields.index(name) for name in ("worst", "gain"
 
 
 class Calibrator:
-    def __init__(self, settings: Settings, findings: Findings, on_progress: Callable[[Findings], None]) -> None:
+    def __init__(self, settings: Settings, findings: Findings) -> None:
         self._policy = Policy(settings)
         self.tally = self._policy.tally
         self._findings = findings
-        self._on_progress = on_progress
         self._lock = threading.Lock()  # ComfyUI samples on one thread per GPU
 
     def begin(self, sigmas: Tensor) -> float:
         return float(f"{float(sigmas.flatten()[0]):.6g}")
 
     def end(self, sigma: float) -> None:
-        with self._lock:
-            self._findings.reasons |= {row["reason"].rstrip(".") for row in self.tally.calls()["declined"]}
-            self._on_progress(self._findings)
+        pass
 
     def attend(self, sigma: float, place: Place, call: Call, backend: str) -> Declined:
         """It declines every call."""

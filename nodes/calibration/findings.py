@@ -39,41 +39,56 @@ class Findings:
     model: ModelId
     blocks: int
     weights: set[str] = field(default_factory=set)
-    figures: dict[tuple[float, int], Figures] = field(default_factory=dict)  # by sigma and block
+    figures: dict[float, dict[int, Figures]] = field(default_factory=dict)  # by sigma and block
     reasons: set[str] = field(default_factory=set)  # why calls were not measured
+    obstacle: str | None = None  # why a whole run was not
+    _decided: dict[float, dict[float, Level]] = field(default_factory=dict)  # by sigma and budget
 
     def record(self, sigma: float, block: int, figures: Figures) -> None:
         """A block is as bad as its worst call."""
-        self.figures[sigma, block] = np.maximum(self.figures.get((sigma, block), figures), figures)
+        level = self.figures.setdefault(sigma, {})
+        level[block] = np.maximum(level.get(block, figures), figures)
+        self._decided[sigma] = {}
 
-    def add(self, other: "Findings") -> None:
-        self.weights |= other.weights
-        self.reasons |= other.reasons
-        for (sigma, block), figures in other.figures.items():
-            self.record(sigma, block, figures)
+    @classmethod
+    def total(cls, runs: list["Findings"]) -> "Findings":
+        total = cls(runs[0].model, runs[0].blocks)
+        for run in runs:
+            total.weights |= run.weights
+            total.reasons |= run.reasons
+            total.obstacle = total.obstacle or run.obstacle
+            for sigma, level in run.figures.items():
+                for block, figures in level.items():
+                    total.record(sigma, block, figures)
+        return total
 
     def sigmas(self) -> list[float]:
-        return sorted({sigma for sigma, _ in self.figures}, reverse=True)
+        return sorted(self.figures, reverse=True)
 
     def why_empty(self) -> str:
+        if self.obstacle:
+            return f"There is nothing to calibrate: {self.obstacle}"
         reasons = "; ".join(sorted(self.reasons)) or "no attention call reached the node"
         return (
             f"There is nothing to calibrate: {reasons}. "
             'Set engine to "reference" to calibrate without the kernel, or min_tokens to 1 to include short calls.'
         )
 
-    def profile(self, budget: float) -> Profile:
+    def profile(self, budget: float, most_levels: int = MAX_LEVELS) -> Profile:
         sigmas = self.sigmas()
         if not sigmas:
             raise ValueError(self.why_empty())
-        kept = np.linspace(0, len(sigmas) - 1, min(len(sigmas), MAX_LEVELS)).round().astype(int)
-        levels = tuple(self._level(sigmas[index], budget) for index in kept)
+        kept = [sigmas[round(index)] for index in np.linspace(0, len(sigmas) - 1, min(len(sigmas), most_levels))]
+        for sigma in kept:
+            if budget not in self._decided[sigma]:
+                self._decided[sigma][budget] = self._level(sigma, budget)
+        levels = tuple(self._decided[sigma][budget] for sigma in kept)
         return Profile(self.model, budget, levels, tuple(sorted(self.weights)))
 
     def _level(self, sigma: float, budget: float) -> Level:
         entries = []
         for block in range(self.blocks):
-            figures = self.figures.get((sigma, block))
+            figures = self.figures[sigma].get(block)
             if figures is None:
                 entries.append((1.0, PRECISIONS[0], *[None] * 2))
             else:

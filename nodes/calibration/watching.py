@@ -1,24 +1,23 @@
-"""Joins a calibration to any sampler run, and finds the runs that a latent came through."""
+"""Joins a calibration to any sampler run."""
 
-from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from comfy.patcher_extension import WrappersMP
-from comfy_execution.utils import get_executing_context
 
 from ...kernel.policy import Settings, find_blocks
+from ..provenance import History
 from ..sampling.hook import KEY as ATTENTION_KEY
 from ..sampling.hook import Hook
 from ..schedules.profile import ModelId
 from ..schedules.weights import fingerprint
-from ..timing.history import checksum
 from .calibrator import Calibrator
 from .findings import Findings
 
 KEY = "int8_calibration"
-OVERRULED = "an INT8 Attention node after the calibration takes its calls, so bypass that node"
+OVERRULED = "an INT8 Attention node after the calibration takes its calls. Bypass that node."
+RUNS: History[Findings] = History(limit=256)
 
 
 @dataclass(eq=False)
@@ -27,7 +26,7 @@ class Watch:
 
     node: str | None
     settings: Settings
-    on_progress: Callable[[Findings], None]
+    on_progress: Callable[[Findings], None]  # after each guided prediction
 
     def attach(self, model: Any) -> Any:
         """A clone that samples with stock attention, whatever INT8 Attention node came before."""
@@ -37,54 +36,30 @@ class Watch:
         clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, self._sample)
         return clone
 
-    def _sample(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
-        guider, context = executor.class_obj, get_executing_context()
+    def _sample(self, executor: Any, noise: Any, latent_image: Any, *args: Any, **kwargs: Any) -> Any:
+        guider = executor.class_obj
         patcher = guider.model_patcher
         blocks = find_blocks(patcher.get_model_object("diffusion_model"))
         findings = Findings(ModelId.of(patcher.model), len(blocks), {fingerprint(patcher)})
-        calibrator = Calibrator(self.settings, findings, self.on_progress)
-        overruled = patcher.wrappers[WrappersMP.OUTER_SAMPLE].get(ATTENTION_KEY)
-        if obstacle := OVERRULED if overruled else Hook(blocks, calibrator).install(guider):
-            findings.reasons.add(obstacle.rstrip("."))
-            self.on_progress(findings)
-        samples = executor(*args, **kwargs)
-        run = Run(self, context and context.prompt_id, context and context.node_id, checksum(samples), findings)
-        if RUNS and RUNS[-1].place == run.place:  # one node can sample many times, as for tiles
-            findings.add(RUNS.pop().findings)
-        RUNS.append(run)
+        calibrator = Calibrator(self.settings, findings)
+        hook = Hook(blocks, calibrator)
+        if patcher.wrappers[WrappersMP.OUTER_SAMPLE].get(ATTENTION_KEY):
+            hook.obstacle = OVERRULED
+        else:
+            hook.install(guider)
+
+        def so_far() -> Findings:
+            findings.reasons |= {row["reason"].rstrip(".") for row in calibrator.tally.calls()["declined"]}
+            findings.obstacle = hook.obstacle  # the hook meets some only once the model is loaded
+            return findings
+
+        def predict(executor: Any, *args: Any, **kwargs: Any) -> Any:
+            prediction = executor(*args, **kwargs)
+            self.on_progress(so_far())
+            return prediction
+
+        wrappers = guider.model_options["transformer_options"].setdefault("wrappers", {})
+        wrappers.setdefault(WrappersMP.PREDICT_NOISE, {})[KEY] = [predict]
+        samples = executor(noise, latent_image, *args, **kwargs)
+        RUNS.add(self, latent_image, samples, so_far())
         return samples
-
-
-@dataclass(eq=False)
-class Run:
-    watch: Watch
-    prompt: str | None
-    sampler: str | None
-    checksum: int
-    findings: Findings
-
-    @property
-    def place(self) -> tuple[Watch, str | None, str | None]:
-        return self.watch, self.prompt, self.sampler
-
-
-# For the whole process, since a cached latent can outlive the cached output of the node that watched it being made.
-RUNS: deque[Run] = deque(maxlen=64)
-
-
-def findings_for(watch: Watch, samples: Any, upstream: Mapping[str, bool]) -> Findings | None:
-    """What was measured on the way to a latent. `upstream` is as for the timer's runs."""
-    if upstream and not any(upstream.values()):
-        return None
-    runs = [run for run in RUNS if run.watch.node == watch.node]
-    wanted = checksum(samples)
-    last = next((run for run in reversed(runs) if run.checksum == wanted), None)
-    if last is not None:  # later runs had other seeds or settings
-        watch, runs = last.watch, runs[: runs.index(last) + 1]
-    on_the_way = (run for run in runs if run is last or not upstream or upstream.get(run.sampler or ""))
-    by_sampler = {run.sampler: run.findings for run in on_the_way if run.watch is watch}
-    total = None
-    for findings in by_sampler.values():
-        total = total or Findings(findings.model, findings.blocks)
-        total.add(findings)
-    return total

@@ -1,22 +1,20 @@
 """A calibration's result, and its stored form."""
 
-import json
-import sys
+import math
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from ...bench.stored import Format
 from ...kernel.policy import LADDER
 from .scales import LARGEST, SMALLEST
 from .weights import fingerprint
 
-FORMAT = "int8-attention-profile"
-VERSION = 2  # version 1 has no weights and no gains
+FORMAT = Format("int8-attention-profile", 2, "an INT8 Attention profile")  # version 1 has no weights and no gains
 MAX_BYTES = 4 << 20
 SLACK = 1.02  # schedulers round their noise levels differently
-KINDS = {dict: "an object", list: "a list", str: "text", int: "a whole number"}
 
 
 def listed_blocks(network: torch.nn.Module) -> int:
@@ -94,89 +92,35 @@ class Profile:
         return warnings
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, allow_nan=False)
+        return FORMAT.write(self)
 
     @classmethod
     def from_json(cls, text: str | bytes, name: str = "The profile") -> "Profile":
         if len(text) > MAX_BYTES:
             raise ValueError(f"{name} is too large: a profile is at most {MAX_BYTES >> 20} MiB.")
-        try:
-            stored = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{name} is damaged: it is not valid JSON ({error}).") from None
-        if not isinstance(stored, dict) or stored.get("format") != FORMAT:
-            raise ValueError(f'{name} is not an INT8 Attention profile: its "format" is not "{FORMAT}".')
-        version = stored.get("version")
-        if type(version) is int and version > VERSION:
-            raise ValueError(
-                f"{name} is from a newer INT8 Attention (format version {version}, and this one reads {VERSION}). "
-                "Update the node pack."
-            )
-        try:
-            return _read(stored)
-        except ValueError as error:
-            raise ValueError(f"{name} is damaged: {error}.") from None
+        profile = FORMAT.read(cls, text, name, _check)
+        return replace(profile, levels=tuple(sorted(profile.levels, key=lambda level: -level.sigma)))
 
 
-def _read(stored: dict[str, Any]) -> Profile:
-    _number(_typed(stored.get("version"), "version", int), "version", 1, VERSION)
-    model = _typed(stored.get("model"), "model", dict)
-    model_id = ModelId(
-        _typed(model.get("family"), "model.family", str),
-        _typed(model.get("blocks"), "model.blocks", int),
-        _typed(model.get("width"), "model.width", int),
-    )
-    levels = [_level(level, f"levels[{i}]") for i, level in enumerate(_typed(stored.get("levels"), "levels", list))]
-    if not levels:
-        raise ValueError("levels is empty")
-    if (
-        len(
-            {
-                len(row)
-                for level in levels
-                for row in (level.scales, level.precisions, level.errors, level.gains or level.errors)
-            }
-        )
-        > 1
-    ):
+def _check(profile: Profile) -> None:
+    _check_range(profile.error_budget, "error_budget")
+    lengths: set[int] = set()
+    for i, level in enumerate(profile.levels):
+        _check_range(level.sigma, f"levels[{i}].sigma")
+        for block, scale in enumerate(level.scales):
+            _check_range(scale, f"levels[{i}].scales[{block}]", SMALLEST, LARGEST)
+        for block, precision in enumerate(level.precisions):
+            if precision not in LADDER:
+                raise ValueError(
+                    f'levels[{i}].precisions[{block}] is "{precision:.40}", not one of {", ".join(LADDER)}'
+                )
+        lengths |= set(map(len, (level.scales, level.precisions, level.errors, level.gains or level.errors)))
+    if len(lengths) > 1:
         raise ValueError("the lists in levels differ in length")
-    levels.sort(key=lambda level: -level.sigma)
-    weights = [_typed(each, "an entry of weights", str) for each in _typed(stored.get("weights", []), "weights", list)]
-    return Profile(model_id, _number(stored.get("error_budget"), "error_budget"), tuple(levels), tuple(weights))
+    if not any(lengths):
+        raise ValueError("the lists in levels are empty" if profile.levels else "levels is empty")
 
 
-def _level(stored: Any, path: str) -> Level:
-    _typed(stored, path, dict)
-    scales, precisions, errors = (
-        _typed(stored.get(key), f"{path}.{key}", list) for key in ("scales", "precisions", "errors")
-    )
-    if not scales:
-        raise ValueError(f"{path}.scales is empty")
-    for i, precision in enumerate(precisions):
-        if precision not in LADDER:
-            raise ValueError(f"{path}.precisions[{i}] is {precision!r:.40}, not one of {', '.join(LADDER)}")
-    return Level(
-        _number(stored.get("sigma"), f"{path}.sigma"),
-        tuple(_number(scale, f"{path}.scales[{i}]", SMALLEST, LARGEST) for i, scale in enumerate(scales)),
-        tuple(precisions),
-        _figures(errors, f"{path}.errors"),
-        _figures(_typed(stored.get("gains", []), f"{path}.gains", list), f"{path}.gains"),
-    )
-
-
-def _figures(stored: list[Any], path: str) -> tuple[float | None, ...]:
-    return tuple(None if figure is None else _number(figure, f"{path}[{i}]") for i, figure in enumerate(stored))
-
-
-def _typed(value: Any, path: str, kind: type) -> Any:
-    if type(value) is not kind:
-        raise ValueError(f"{path} is missing" if value is None else f"{path} is {value!r:.40}, not {KINDS[kind]}")
-    return value
-
-
-def _number(value: Any, path: str, low: float = 0, high: float = sys.float_info.max) -> float:
-    if type(value) not in (int, float):
-        raise ValueError(f"{path} is missing" if value is None else f"{path} is {value!r:.40}, not a number")
+def _check_range(value: float, path: str, low: float = 0, high: float = math.inf) -> None:
     if not low <= value <= high:
-        raise ValueError(f"{path} is {value!r:.40}, which is out of range")
-    return float(value)
+        raise ValueError(f"{path} is {value:g}, which is out of range")

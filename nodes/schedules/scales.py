@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 
 MAX_ENTRIES = 10_000
 SMALLEST, LARGEST = 1e-30, 1e30  # well inside float32, in which the kernel takes a scale
@@ -26,21 +26,20 @@ class ScaleList:
     @classmethod
     def parse(cls, text: str) -> "ScaleList":
         text = unicodedata.normalize("NFKC", text).replace("\u2212", "-")
+        bare = PADDING.sub(" ", text)
+        entries = list(islice(_entries(bare), MAX_ENTRIES + 1))
+        if len(entries) > MAX_ENTRIES:
+            raise ValueError(f"scales: entry {len(entries):,} is over the limit of {MAX_ENTRIES:,} entries.")
+        if not entries:
+            raise ValueError('scales: the box is empty. Type one number, such as "1.0", or a list.')
         if labels := _labels(PADDING.sub(" ", BETWEEN_ROWS.sub("\n", text))):
             shown = ", ".join(label[:20] for label in labels[:3])
             raise ValueError(
                 f"scales: this looks like a numbered list or a table, in which {shown} would be read as scales too. "
                 'Keep only the scales, one on each line. If all are scales, write them on one line, as "1.0, 2.0".'
             )
-        text = PADDING.sub(" ", text)
-        scales: list[float] = []
-        for position, entry in enumerate(_entries(text), 1):
-            if position > MAX_ENTRIES:
-                raise ValueError(f"scales: entry {position:,} is over the limit of {MAX_ENTRIES:,} entries.")
-            scales.append(_number(entry, position, decimal_commas=";" in text))
-        if not scales:
-            raise ValueError('scales: the box is empty. Type one number, such as "1.0", or a list.')
-        return cls(tuple(scales))
+        decimal_commas = ";" in bare
+        return cls(tuple(_number(entry, position, decimal_commas) for position, entry in enumerate(entries, 1)))
 
 
 def _labels(text: str) -> list[str]:
@@ -68,11 +67,12 @@ def _counts(entries: list[str]) -> bool:
 
 def _entries(text: str) -> Iterator[str]:
     """Splits at every separator. A comma that may be a decimal mark stays inside its entry."""
-    text = re.sub(r"(^|[,;])\s*(?=[,;])", r"\1 _ ", text.strip().rstrip(",; \t\r\n"))
+    text = re.sub(r"(^|[,;])\s*(?=[,;])", r"\1 _ ", text.strip().rstrip(",; \t\r\n"), count=MAX_ENTRIES + 1)
+    semicolons = ";" in text
     for chunk in text.replace(";", " ").split():
-        if ";" not in text or "." in chunk:
+        if not semicolons or "." in chunk:
             chunk = chunk.strip(",")
-        if DECIMAL_COMMA.fullmatch(chunk) or LEADING_ZERO.search(chunk) or (";" in text and "," in chunk):
+        if DECIMAL_COMMA.fullmatch(chunk) or LEADING_ZERO.search(chunk) or (semicolons and "," in chunk):
             yield chunk
         elif chunk:
             yield from ("" if entry == "_" else entry for entry in chunk.split(","))

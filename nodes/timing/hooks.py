@@ -1,6 +1,7 @@
 """Connects a Recorder to each sampler run of a model."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -11,16 +12,25 @@ from comfy.patcher_extension import WrappersMP
 from comfy_execution.utils import get_executing_context
 
 from ..host import send
+from ..provenance import History
 from ..sampling.hook import SLOT, TALLY
 from ..sampling.layers import own_backends
 from .attention import AttentionSampler
 from .clock import clock_for
-from .history import RUNS, Run, Timer, checksum
 from .recorder import Recorder
 from .settings import sampler_settings
 from .statistics import step_statistics
 
 KEY = "int8_step_timer"
+RUNS: History[dict[str, Any]] = History(limit=1024)
+
+
+@dataclass(eq=False)
+class Timer:
+    """What an INT8_TIMING link carries: one execution of a timer node."""
+
+    node: str | None
+    attention: str = "share"
 
 
 def attach(model: Any, timer: Timer) -> Any:
@@ -30,7 +40,7 @@ def attach(model: Any, timer: Timer) -> Any:
     return timed
 
 
-def keep_run(timer: Timer, executor: Any, *args: Any, **kwargs: Any) -> Any:
+def keep_run(timer: Timer, executor: Any, noise: Any, latent_image: Any, *args: Any, **kwargs: Any) -> Any:
     """Encloses model loading, so it does not time: it adds the wrapper that does, and sees the final latent."""
     context = get_executing_context()
     figures: dict[str, Any] = {
@@ -40,9 +50,9 @@ def keep_run(timer: Timer, executor: Any, *args: Any, **kwargs: Any) -> Any:
         **sampler_settings(executor.class_obj, *args, **kwargs),
     }
     add_wrapper(executor.class_obj, WrappersMP.SAMPLER_SAMPLE, partial(time_run, timer, figures))
-    samples = executor(*args, **kwargs)
+    samples = executor(noise, latent_image, *args, **kwargs)
     if "step_ms" in figures:
-        RUNS.append(Run(timer, checksum(samples), figures))
+        RUNS.add(timer, latent_image, samples, figures)
     return samples
 
 

@@ -1,17 +1,19 @@
 """A run and its baseline as JSON, as text, as Markdown and as the report panel's data."""
 
-import json
 from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from typing import Any
 
+from ...bench.stored import Format
+from ...bench.text_table import BLANK, Table, markdown_table, text_table
 from .caveats import caveats
 
 Figures = dict[str, Any]
-Table = dict[str, Any]  # "columns" and "rows" of ready-made text
 
+FORMAT = Format("int8-attention-timing", 1, "an INT8 Attention timing report")
 NO_RUN = (
-    "No timed run made the {}. If INT8 Step Timer is bypassed, turn it on. Connect its model output to the sampler, "
-    "and its timing output and that sampler's latent to this node."
+    "No timed run made the {}. With denoise 0, nothing is sampled. Otherwise turn INT8 Step Timer on, and connect "
+    "its model output to the sampler, and its timing output and that sampler's latent to this node."
 )
 
 
@@ -58,15 +60,15 @@ def figures_table(runs: list[Figures]) -> Table:
     for label, path, text in ROWS:
         values = [lookup(run, path) for run in runs]
         if any(value is not None for value in values):
-            rows.append([label, *("-" if value is None else text(value) for value in values)])
-    return {"columns": ["", *(LABELS[run["role"]] for run in runs)], "rows": rows}
+            rows.append([label, *(BLANK if value is None else text(value) for value in values)])
+    return Table("", ["", *(LABELS[run["role"]] for run in runs)], rows)
 
 
 def calls_table(routing: Figures) -> Table:
     groups = [(f"INT8 {'sparse ' * group['sparse']}{group['precision']}", group) for group in routing["int8"]]
     groups += [(f"Declined: {group['reason']}", group) for group in routing["declined"]]
-    rows = [[name, "x".join(map(str, group["shape"] or ["-"])), str(group["calls"])] for name, group in groups]
-    return {"columns": ["Attention", "BxHxQxKxD", "Calls"], "rows": rows}
+    rows = [[name, "x".join(map(str, group["shape"] or [BLANK])), str(group["calls"])] for name, group in groups]
+    return Table("", ["Attention", "BxHxQxKxD", "Calls"], rows)
 
 
 def run_notes(run: Figures) -> list[str]:
@@ -74,7 +76,7 @@ def run_notes(run: Figures) -> list[str]:
     if run["replayed"]:
         notes.append("replayed from ComfyUI's cache. Turn on measure_every_run on its timer to measure again.")
     if run["matched_by"] == "sampler":
-        notes.append("the latent was changed after sampling, so this is its sampler's latest run.")
+        notes.append("the latent was changed after sampling, so this is the nearest timed sampler's run.")
     if len(run["step_ms"]) == 1:
         notes.append("there was only one step, so the figures include warm-up.")
     if run["attention_mode"] != "off" and run["step_ms"] and not run["attention"]:
@@ -84,16 +86,12 @@ def run_notes(run: Figures) -> list[str]:
     return [f"{LABELS[run['role']]}: {note}" for note in notes]
 
 
-def text_table(table: Table) -> str:
-    lines = [table["columns"], *table["rows"]]
-    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
-    return "\n".join("  ".join([label.ljust(first), *map(str.rjust, cells, widths)]) for label, *cells in lines)
-
-
-def markdown_table(table: Table) -> str:
-    rule = [":--", *["--:"] * (len(table["columns"]) - 1)]
-    lines = [table["columns"], rule, *table["rows"]]
-    return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
+@dataclass
+class Document:
+    speedup: float | None
+    notes: list[str]
+    caveats: list[str]
+    runs: list[Figures]
 
 
 class Report:
@@ -113,7 +111,7 @@ class Report:
         self.runs.append({"role": "measured", **run})
         self.subtitle = f"{run['device']}, measured {run['measured_at'][:19].replace('T', ' ')}"
         self.tables = [figures_table(self.runs)]
-        if run["routing"] and (calls := calls_table(run["routing"]))["rows"]:
+        if run["routing"] and (calls := calls_table(run["routing"])).rows:
             self.tables.append(calls)
         self.notes = [note for each in self.runs for note in run_notes(each)]
         if wants_baseline and baseline is None:
@@ -132,16 +130,15 @@ class Report:
                     self.title += f", but {', and '.join(self.caveats)}"
 
     def json(self) -> str:
-        document = {"format": "int8-attention-timing", "version": 1, "speedup": self.speedup, "notes": self.notes}
-        return json.dumps({**document, "caveats": self.caveats, "runs": self.runs}, indent=2)
+        return FORMAT.write(Document(self.speedup, self.notes, self.caveats, self.runs))
 
     def text(self) -> str:
         heading = f"{self.title}\n{self.subtitle}".strip()
-        return "\n\n".join([heading, *map(text_table, self.tables), *self.notes])
+        return "\n\n".join([heading, *(text_table(each.columns, each.rows) for each in self.tables), *self.notes])
 
     def markdown(self) -> str:
         heading = f"**{self.title}**\n\n{self.subtitle}".strip()
-        return "\n\n".join([heading, *map(markdown_table, self.tables), *self.notes])
+        return "\n\n".join([heading, *(markdown_table(each.columns, each.rows) for each in self.tables), *self.notes])
 
     def panel(self) -> dict[str, Any]:
         replayed = [run["replayed"] for run in self.runs]
@@ -152,7 +149,7 @@ class Report:
             "replayed": any(replayed),
             "label": "" if not any(replayed) else "Replayed" if all(replayed) else "Partly replayed",
             "series": [{"label": LABELS[run["role"]], "step_ms": run["step_ms"]} for run in self.runs],
-            "tables": self.tables,
+            "tables": list(map(asdict, self.tables)),
             "notes": self.notes,
             "markdown": self.markdown(),
             "json": self.json(),

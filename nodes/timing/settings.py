@@ -7,9 +7,7 @@ import torch
 CHOOSE_THEIR_STEPS = ("dpm_adaptive", "dpm_fast")
 
 
-def sampler_settings(
-    guider: Any, noise: Any, latent_image: Any, sampler: Any, sigmas: torch.Tensor, *_: Any, **__: Any
-) -> dict[str, Any]:
+def sampler_settings(guider: Any, sampler: Any, sigmas: torch.Tensor, *_: Any, **__: Any) -> dict[str, Any]:
     """Figures for a run, from the arguments of ComfyUI's outer sample call."""
     function = getattr(sampler, "sampler_function", None)
     name = getattr(function, "__name__", type(sampler).__name__).removeprefix("sample_").removesuffix("_function")

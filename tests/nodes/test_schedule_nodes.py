@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -115,6 +116,24 @@ def test_a_profile_is_looked_up_by_the_nearest_level(comfy, flux, calibration):
 def test_nothing_to_calibrate_says_why_at_the_first_step(comfy, wan):
     with pytest.raises(ValueError, match="nothing to calibrate: shorter than min_tokens"):
         calibrate(comfy, wan, min_tokens=999)
+
+
+@pytest.mark.parametrize("part", ["diffusion_model.blocks.1.cross_attn", "diffusion_model.blocks.0"])
+def test_a_block_that_is_one_graph_ends_a_calibration_at_its_first_step(comfy, monkeypatch, part):
+    work, steps = models.tiny("wan"), []
+    monkeypatch.setattr("latent_preview.prepare_callback", lambda *_: lambda step, *_: steps.append(step))
+    work.model.add_object_patch(part, torch.compile(work.model.get_model_object(part), backend="eager", fullgraph=True))
+    with pytest.raises(ValueError, match=r"nothing to calibrate: .*Turn fullgraph off\.$"):
+        calibrate(comfy, work, min_tokens=1)
+    assert steps == []
+
+
+def test_each_level_is_decided_once_and_the_live_map_stays_small(comfy, flux, monkeypatch):
+    findings = comfy.module("nodes.calibration.findings")
+    monkeypatch.setattr(comfy.module("nodes.calibrate"), "LIVE_LEVELS", 3)
+    with mock.patch.object(findings, "decide", wraps=findings.decide) as decide:
+        (panel,) = calibrate(comfy, flux, steps=5).ui["int8_calibration"]
+    assert (decide.call_count, len(panel["sigmas"]), len(comfy.last_event("calibration")["sigmas"])) == (5 * 4, 5, 3)
 
 
 def test_a_profile_survives_a_file_and_a_workflow(comfy, calibration):

@@ -34,7 +34,9 @@ export const calibration = {
       title: known.length
         ? `Error from ${percent(range[0])} (faint) to ${percent(range[1])} (strong)`
         : "No error figures",
+      tone: data.warning ? "int8-warning" : "",
       body: [
+        data.warning && note(data.warning),
         cells.length > 0 && chart("Error by block and noise level", levels, blocks, map),
         legend(["fast", "accurate", "stock"].map((precision) => [precision, `int8-${precision}`])),
         caption(data.text),

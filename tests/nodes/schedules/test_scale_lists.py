@@ -1,7 +1,9 @@
 import random
+from unittest import mock
 
 import pytest
 
+from int8_attention.nodes.schedules import scales
 from int8_attention.nodes.schedules.schedule import parse_schedule
 
 
@@ -66,6 +68,16 @@ def test_numbering_and_columns_are_not_read_as_scales(text):
 @pytest.mark.parametrize("text", ["1, 1,\n0.9, 0.9,\n0.8, 0.8", "[1.  1.  0.9\n 0.9 0.8 0.8]", "1 1 0.9 0.9\n0.8 0.8"])
 def test_a_wrapped_list_is_no_table(text):
     assert parse_schedule(text).scales == (1, 1, 0.9, 0.9, 0.8, 0.8)
+
+
+@pytest.mark.parametrize("entry", ["1.0, ", "1\n", "0,5; ", "[1, 0.5], ", "x ", ","])
+def test_a_list_over_the_limit_is_not_read_to_its_end(entry, monkeypatch):
+    pattern = mock.Mock(wraps=scales.DECIMAL_COMMA)
+    monkeypatch.setattr(scales, "DECIMAL_COMMA", pattern)
+    monkeypatch.setattr(scales, "MAX_ENTRIES", 100)
+    with pytest.raises(ValueError, match="over the limit"):
+        parse_schedule(entry * 1000 + "1")
+    assert 0 < pattern.fullmatch.call_count < 300
 
 
 def test_any_list_survives_any_separator():

@@ -173,7 +173,7 @@ def test_the_checksum_survives_unpacking_and_half_precision(comfy):
     from comfy.nested_tensor import NestedTensor
     from comfy.utils import pack_latents
 
-    checksum = comfy.module("nodes.timing.history").checksum
+    checksum = comfy.module("nodes.provenance").checksum
     parts = [torch.randn(2, 4, 3, 5, 5), torch.randn(2, 8, 7)]
     assert checksum(pack_latents(parts)[0]) == checksum(NestedTensor(parts).to(torch.float16))
     assert checksum(parts[0]) != checksum(parts[0].flip(0))

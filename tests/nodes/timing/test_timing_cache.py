@@ -2,7 +2,6 @@
 
 import itertools
 import json
-from types import SimpleNamespace
 
 import pytest
 from host.server import wait_for
@@ -119,29 +118,11 @@ def test_an_interrupted_run_leaves_nothing_behind(server, graph):
 
 @pytest.fixture
 def with_cache(comfy, graph, monkeypatch):
-    """Makes ComfyUI's executor in this process, since a server for each kind of cache is slow to start."""
-    import execution
-    from host import stand_in_nodes
+    from host.executor import Executor
 
-    for name, stand_in in stand_in_nodes.NODE_CLASS_MAPPINGS.items():
-        monkeypatch.setitem(comfy.classes, name, stand_in)
-    monkeypatch.setattr(comfy, "last_node_id", None, raising=False)
     graph |= {"loader": node("StandInModel", family="kontext"), "text": node("StandInPrompt", family="kontext")}
     graph["empty"]["class_type"] = "EmptyLatentImage"  # the extra nodes are not loaded here
-
-    def make(kind):
-        sizes = {"lru": 50, "ram": 0, "ram_inactive": 0}
-        executor = execution.PromptExecutor(comfy, execution.CacheType[kind], sizes)
-
-        def run(prompt):
-            prompt_id = f"{kind}-{next(PROMPTS)}"
-            executor.execute(json.loads(json.dumps(prompt)), prompt_id, {}, ["report"])
-            assert executor.success, executor.status_messages[-1]
-            return prompt_id, executor.history_result["outputs"]
-
-        return SimpleNamespace(run=run)
-
-    return make
+    return lambda kind: Executor(comfy, monkeypatch, kind)
 
 
 def test_the_lru_cache_brings_back_an_earlier_seed(with_cache, graph):
