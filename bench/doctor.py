@@ -1,5 +1,6 @@
 """`int8-attention doctor`: can the kernel run here, and if not, what to do."""
 
+import re
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +11,7 @@ from .. import kernel
 from .contenders import describe
 from .machine import describe_card, versions
 
-ADVICE = "Update the NVIDIA driver; if it still fails, file a bug report with this output."
+PROJECT = Path(__file__).resolve().parents[1] / "pyproject.toml"
 OTHER_VARIANTS = ("sparsity", "float32")
 
 Finding = tuple[str, str, bool]  # What was looked at, what was found, and whether that is good.
@@ -24,6 +25,12 @@ def run() -> int:
         healthy &= good
     print("The kernel works on this machine." if healthy else "Where the kernel fails, the nodes use stock attention.")
     return int(not healthy)
+
+
+def tracker() -> str:
+    """Where reports go. An installed wheel has no pyproject.toml."""
+    match = PROJECT.is_file() and re.search(r'^Repository *= *"(.+?)"', PROJECT.read_text("utf-8"), re.MULTILINE)
+    return f"the issue tracker of {match[1] if match else 'the repository that you installed this from'}"
 
 
 def check_other_variant(name: str, device: torch.device, dtype: torch.dtype) -> None:
@@ -51,6 +58,7 @@ def _check(device: torch.device) -> Iterator[Finding]:
     except kernel.KernelUnavailable as reason:
         yield "kernel", str(reason), False
         return
+    advice = f"Update the NVIDIA driver; if it still fails, send this output to {tracker()}."
     for variant in (*kernel.PRECISIONS, *OTHER_VARIANTS):
         name = f"self-check {variant}"
         try:
@@ -64,7 +72,7 @@ def _check(device: torch.device) -> Iterator[Finding]:
         except torch.OutOfMemoryError:
             yield name, "The GPU is out of memory. Close the programs that use it and try again.", False
         except RuntimeError as error:
-            yield name, f"{describe(error)}. {ADVICE}", False
+            yield name, f"{describe(error)}. {advice}", False
 
 
 def _cache_access(folder: Path) -> str:

@@ -85,6 +85,15 @@ class FirstCall:
 
 
 @dataclass
+class Verdict:
+    """The card check's answer. "incomplete" means that something which was asked for did not run or pass."""
+
+    outcome: Literal["faster", "no faster", "incomplete", "failed", "cannot run"]
+    title: str
+    advice: list[str]
+
+
+@dataclass
 class Results:
     machine: dict[str, str]
     baseline: str
@@ -92,6 +101,7 @@ class Results:
     notes: list[str] = field(default_factory=list)
     first_calls: list[FirstCall] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
+    verdict: Verdict | None = None
 
     def to_json(self) -> str:
         return FORMAT.write(self)

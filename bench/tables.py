@@ -57,7 +57,10 @@ def heading(results: Measured) -> str:
 
 
 def markdown(results: Results) -> str:
-    verdict = f"**{'PASS' if passed(results.rows) else 'FAIL'}** on {heading(results)}"
+    if results.verdict:
+        verdict = "\n\n".join([f"**{results.verdict.title}.**", *results.verdict.advice, heading(results)])
+    else:
+        verdict = f"**{'PASS' if passed(results.rows) else 'FAIL'}** on {heading(results)}"
     shapes = [shape_table(row, results.baseline, FULL) for row in results.rows]
     return document("INT8 Attention benchmark", verdict, notes(results), overview(results) + shapes)
 

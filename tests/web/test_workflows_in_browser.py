@@ -109,7 +109,7 @@ def test_the_card_check_runs_as_it_is_and_its_result_is_not_saved(editor):
     expect(panel).not_to_contain_text("PASS")
     assert panel.get_by_role("button", name="Copy as Markdown").bounding_box()["y"] < 600  # on a laptop's screen
     assert editor.copied(panel, "Copy as Markdown").startswith("# INT8 Attention card report")
-    assert editor.save("saved-card")["nodes"][1]["widgets_values"] == ["common", "bf16", 40, ""]
+    assert editor.save("saved-card")["nodes"][1]["widgets_values"] == ["common", "bf16", 40, "", False]
     expect(panel).to_contain_text("INT8 cannot run here")
 
 

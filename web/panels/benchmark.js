@@ -8,7 +8,7 @@ export const benchmark = {
 
   render: (data) => ({
     title: data.title,
-    tone: data.helps ? "int8-ok" : "int8-warning",
+    tone: data.outcome === "faster" ? "int8-ok" : "int8-warning",
     body: [
       ...data.advice.map((text) => paragraph(text, "int8-advice")),
       // Above the tables, which make the node taller than a small screen.
