@@ -13,7 +13,7 @@ from .host import CATEGORY, advanced
 from .patching import ScheduleLink, engine_input, min_tokens_input, stock_backends
 from .sampling.hook import KEY
 from .sampling.patch import Patch
-from .sampling.sites import DEFAULT_WARM_UP, NoiseSettings
+from .sampling.sites import NoiseSettings
 from .schedules.profile import ModelId, Profile
 from .schedules.schedule import Schedule
 
@@ -99,9 +99,9 @@ class Int8Attention(io.ComfyNode):
                 advanced(
                     io.Float.Input(
                         "sparse_warm_up",
-                        default=DEFAULT_WARM_UP,
-                        tooltip="This first part of the denoising range settles the composition, so it skips nothing "
-                        'and runs in "accurate". A sampler\'s first step always does.',
+                        default=0.0,
+                        tooltip='This first part of the denoising range skips nothing, and runs in "accurate". '
+                        "It is rarely needed, since early steps get a tighter tolerance anyway.",
                         **fraction,
                     )
                 ),
@@ -109,8 +109,8 @@ class Int8Attention(io.ComfyNode):
                     io.Float.Input(
                         "sparse_tolerance",
                         default=0.0,
-                        tooltip="The error that skipping may add to a call (relative L2; 0.05 is 5%). "
-                        "0 uses the value of the sparsity setting.",
+                        tooltip="The most error that skipping may add to a call (relative L2; 0.05 is 5%). "
+                        "Early steps get less. 0 uses the value of the sparsity setting.",
                         **fraction,
                     )
                 ),
@@ -120,6 +120,25 @@ class Int8Attention(io.ComfyNode):
                         default=True,
                         optional=True,
                         tooltip="Off uses a calibrated profile's precisions, but keeps every scale at 1.",
+                    )
+                ),
+                advanced(
+                    io.Int.Input(
+                        "dense_last_steps",
+                        default=0,
+                        min=0,
+                        max=10000,
+                        optional=True,
+                        tooltip="With sparsity, this many last steps of the whole schedule skip nothing. "
+                        "They stay in INT8.",
+                    )
+                ),
+                advanced(
+                    io.String.Input(
+                        "dense_blocks",
+                        default="",
+                        optional=True,
+                        tooltip='With sparsity, these blocks skip nothing, such as "0, -1". They stay in INT8.',
                     )
                 ),
             ],
@@ -151,9 +170,11 @@ class Int8Attention(io.ComfyNode):
         schedule: Schedule | None = None,
         include_exact_calls: bool = False,
         sparsity: str = "off",
-        sparse_warm_up: float = DEFAULT_WARM_UP,
+        sparse_warm_up: float = 0.0,
         sparse_tolerance: float = 0.0,
         profile_scales: bool = True,
+        dense_last_steps: int = 0,
+        dense_blocks: str = "",
     ) -> io.NodeOutput:
         if start_percent > end_percent:
             raise ValueError(f"start_percent ({start_percent:g}) is after end_percent ({end_percent:g}).")
@@ -166,8 +187,15 @@ class Int8Attention(io.ComfyNode):
         if schedule and not timestep_scales:
             schedule = None
             warnings.append("The schedule was not used, because timestep_scales is off.")
-        if sparse_tolerance and sparsity == "off":
-            warnings.append("sparse_tolerance was not used, because sparsity is off.")
+        exact, dense = BlockList.parse(exact_blocks), BlockList.parse(dense_blocks, "dense_blocks")
+        if sparsity == "off":
+            # Not sparse_warm_up, which workflows from release 0.2 hold at that release's default.
+            given = {
+                "sparse_tolerance": sparse_tolerance,
+                "dense_last_steps": dense_last_steps,
+                "dense_blocks": dense.ranges,
+            }
+            warnings += [f"{name} was not used, because sparsity is off." for name in given if given[name]]
         if isinstance(schedule, Profile):
             schedule.check_model(ModelId.of(model.model))
         settings = Settings(
@@ -176,13 +204,12 @@ class Int8Attention(io.ComfyNode):
             engine,
             max_error=max_error,
             include_exact_calls=include_exact_calls,
-            tolerance=0.0 if sparsity == "off" else sparse_tolerance or TOLERANCES[sparsity],
+            tolerance=0.0 if sparsity == "off" else sparse_tolerance or sparsity,
             stock_backends=stock_backends(),
         )
-        warm_up = sparse_warm_up if settings.tolerance else None
-        by_noise = NoiseSettings(start_percent, end_percent, warm_up, schedule, profile_scales)
+        by_noise = NoiseSettings(start_percent, end_percent, sparse_warm_up, dense_last_steps, schedule, profile_scales)
         earlier = model.wrappers.get(WrappersMP.OUTER_SAMPLE, {}).get(KEY, [])
-        patch = Patch(cls.hidden.unique_id, settings, BlockList.parse(exact_blocks), by_noise, warnings, earlier)
+        patch = Patch(cls.hidden.unique_id, settings, exact, dense, by_noise, warnings, earlier)
         clone = model.clone()
         clone.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY)
         clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, patch)

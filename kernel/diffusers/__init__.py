@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .. import TOLERANCES
 from ..contract.tiles import PRECISIONS
-from ..policy import DEFAULT_MAX_ERROR, ENGINES, Settings, find_blocks
+from ..policy import DEFAULT_MAX_ERROR, ENGINES, Settings, find_blocks, puts_text_last
 from ..policy.block_list import BlockList
 from ..policy.blocks import uncompiled
 from . import backend
@@ -37,8 +37,10 @@ def enable(
     exact_blocks: str | Iterable[int] = "",
     max_error: float = DEFAULT_MAX_ERROR,
     sparsity: str | float = "off",
-    warm_up: float = 0.2,
+    warm_up: float = 0.0,
     seed: int = 0,
+    dense_last_steps: int = 0,
+    dense_blocks: str | Iterable[int] = "",
 ) -> Patch:
     """Put every denoiser of a pipeline, or a bare denoiser, on INT8 attention. A second call replaces the first.
 
@@ -49,9 +51,10 @@ def enable(
         start_percent, end_percent: the part of the scheduler's steps, from 0 to 1, that runs in INT8.
         exact_blocks: blocks of each denoiser that stay on stock attention, such as "0, 38-39, -1" or [0, -1].
         max_error: a layer whose measured error is over this moves to a safer path. 0 turns the guard off.
-        sparsity: "off", "balanced", "aggressive", or the relative error that skipping tiles may add.
-        warm_up: the part of the INT8 steps, and at least one, that stays dense before sparse attention starts.
+        sparsity: "off", "balanced", "aggressive", or the most relative error that skipping tiles may add.
+        warm_up: the part of the INT8 steps that runs dense in "accurate" before sparse attention starts.
         seed: of sparse attention's draws.
+        dense_last_steps, dense_blocks: with sparsity, these skip nothing, and stay in INT8.
     """
     networks = _denoisers(pipeline)
     fractions = {"start_percent": start_percent, "end_percent": end_percent, "max_error": max_error, "warm_up": warm_up}
@@ -60,18 +63,23 @@ def enable(
             raise ValueError(f"{name} is {value!r}, and must be from 0 to 1.")
     if not isinstance(seed, int):
         raise ValueError(f"seed is {seed!r}, and must be a whole number.")
-    if not isinstance(exact_blocks, Iterable):
-        raise ValueError(f'exact_blocks is {exact_blocks!r}, and must be a list such as [0, -1] or "0, 38-39".')
+    if not (isinstance(dense_last_steps, int) and dense_last_steps >= 0):
+        raise ValueError(f"dense_last_steps is {dense_last_steps!r}, and must be a whole number from 0.")
+    exact, dense = _block_list(exact_blocks, "exact_blocks"), _block_list(dense_blocks, "dense_blocks")
     settings = replace(_settings(precision, min_tokens, engine), max_error=max_error, tolerance=_tolerance(sparsity))
-    steps = Steps(pipeline, timestep_scales, start_percent, end_percent, warm_up if settings.tolerance else None)
-    listed = BlockList.parse(exact_blocks if isinstance(exact_blocks, str) else ",".join(map(str, exact_blocks)))
+    steps = Steps(
+        pipeline, timestep_scales, start_percent, end_percent, warm_up if settings.tolerance else None, dense_last_steps
+    )
     patch, places = Patch(), {}
     for network in networks:
         blocks = find_blocks(network)
-        if faults := listed.warnings(len(blocks)):
+        if faults := exact.warnings(len(blocks)) + dense.warnings(len(blocks)):
             raise ValueError(" ".join(faults))
-        denoiser = Denoiser(patch, replace(settings, exact_blocks=listed.resolve(len(blocks))), steps, seed)
-        places[network] = [(module, Place(denoiser, _block(name, blocks))) for name, module in _attention(network)]
+        own = replace(settings, exact_blocks=exact.resolve(len(blocks)), dense_blocks=dense.resolve(len(blocks)))
+        denoiser = Denoiser(patch, replace(own, text_last=puts_text_last(network)), steps, seed)
+        places[network] = [
+            (module, Place(denoiser, _block(name, blocks), name)) for name, module in _attention(network)
+        ]
         for module, _ in places[network]:
             backend.require_compatible(module.processor)
     disable(pipeline)
@@ -107,12 +115,18 @@ def _settings(precision: str, min_tokens: int, engine: str) -> Settings:
     return Settings(precision, min_tokens, engine)
 
 
-def _tolerance(sparsity: str | float) -> float:
+def _block_list(blocks: str | Iterable[int], name: str) -> BlockList:
+    if not isinstance(blocks, Iterable):
+        raise ValueError(f'{name} is {blocks!r}, and must be a list such as [0, -1] or "0, 38-39".')
+    return BlockList.parse(blocks if isinstance(blocks, str) else ",".join(map(str, blocks)), name)
+
+
+def _tolerance(sparsity: str | float) -> str | float:
     named = {"off": 0.0, **TOLERANCES}
     tolerance = named.get(sparsity) if isinstance(sparsity, str) else sparsity
     if not (isinstance(tolerance, (int, float)) and 0 <= tolerance < 1):
         raise ValueError(f"sparsity is {sparsity!r}, and must be {', '.join(named)} or a tolerance below 1.")
-    return tolerance
+    return tolerance and sparsity
 
 
 def _networks(pipeline: Any) -> list[nn.Module]:

@@ -61,7 +61,7 @@ class Denoiser:
     def attend(self, place: Place, call: Call) -> Tensor | None:
         """None if the caller must run stock attention."""
         policy = self._current_policy()
-        answer = policy.attend(self._steps.site(place.block, self._calls[place]), call)
+        answer = policy.attend(self._steps.site(place.block, self._calls[place])._replace(layer=(place.name, 0)), call)
         self._calls[place] += 1
         if isinstance(answer, Declined):
             self._patch._decline(answer.reason, unexpected=not policy.engine.fit(call).kernel)
@@ -89,8 +89,8 @@ class Place:
 
     _by_handle: ClassVar[weakref.WeakValueDictionary[int, Place]] = weakref.WeakValueDictionary()
 
-    def __init__(self, denoiser: Denoiser, block: int | None) -> None:
-        self.denoiser, self.block = denoiser, block
+    def __init__(self, denoiser: Denoiser, block: int | None, name: str = "") -> None:
+        self.denoiser, self.block, self.name = denoiser, block, name
         self.handle = torch.tensor([id(self)], device="cpu")
         self._by_handle[id(self)] = self
 

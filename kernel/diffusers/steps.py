@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..policy import Site
+from ..policy import Detour, Site
 
 # Without a scheduler there are no runs, and the guard measures as often as in a run of this length.
 ENDLESS = range(20)
@@ -22,7 +22,9 @@ class Steps:
         start: float = 0.0,
         end: float = 1.0,
         warm_up: float | None = None,
+        dense_last: int = 0,
     ) -> None:
+        self._dense_last = dense_last
         self._pipeline, self._start, self._end, self._warm_up = pipeline, start, end, warm_up
         try:
             self._scales = [] if scales is None else [float(scale) for scale in scales]
@@ -48,9 +50,11 @@ class Steps:
         count, begin = len(self.timesteps()), getattr(scheduler, "begin_index", None) or 0
         step = min(begin if scheduler.step_index is None else scheduler.step_index, count - 1)
         window = range(max(begin, _whole_steps(self._start, count)), _whole_steps(self._end, count))
-        warming_up = step < window.start + max(1, _whole_steps(self._warm_up or 0, len(window)))
+        dense = Detour.LAST_STEPS if count - step <= self._dense_last else None
+        if step < window.start + _whole_steps(self._warm_up or 0, len(window)):
+            dense = Detour.WARM_UP
         k_range = self._scales[step * len(self._scales) // count] if self._scales else 1.0
-        return Site(block, step, step in window, warming_up, noise_level=step, k_range=k_range)
+        return Site(block, step, step in window, dense, (step / count, (step + 1) / count), k_range)
 
     def _counting_scheduler(self) -> Any:
         scheduler = getattr(self._pipeline, "scheduler", None)

@@ -1,10 +1,10 @@
 """Who runs each attention call, and why: one policy for ComfyUI and diffusers. Needs only torch."""
 
-from .blocks import find_blocks
+from .blocks import find_blocks, puts_text_last
 from .call import Call, Shape
 from .engine import ENGINES
 from .guard import DEFAULT_MAX_ERROR
-from .route import EXACT_BACKEND, LADDER, STOCK, Declined, Place, Route, Site
+from .route import EXACT_BACKEND, LADDER, STOCK, Declined, Detour, Place, Route, Site
 from .rules import Policy, Settings
 from .tally import Tally
 
@@ -16,6 +16,7 @@ __all__ = [
     "STOCK",
     "Call",
     "Declined",
+    "Detour",
     "Place",
     "Policy",
     "Route",
@@ -24,4 +25,5 @@ __all__ = [
     "Site",
     "Tally",
     "find_blocks",
+    "puts_text_last",
 ]

@@ -19,21 +19,22 @@ class BlockList:
     """Inclusive ranges of blocks. Negative numbers count from the end."""
 
     ranges: tuple[tuple[int, int], ...] = ()
+    setting: str = "exact_blocks"
 
     @classmethod
-    def parse(cls, text: str) -> BlockList:
+    def parse(cls, text: str, setting: str = "exact_blocks") -> BlockList:
         text = RANGE_MARK.sub("~", unicodedata.normalize("NFKC", text).translate(DASHES))
         text = re.sub(r"^\s*\((.*)\)\s*$", r"\1", text, flags=re.DOTALL)  # "(3)" within a list may mean -3
         ranges = []
         for entry in filter(None, SEPARATORS.split(text)):
             match, shown = ENTRY.fullmatch(entry), entry.replace("~", "-")[:40]
             if not match:
-                raise ValueError(f'exact_blocks: "{shown}" is not a block or a range. Write it like "0, 1, 38-39, -1".')
+                raise ValueError(f'{setting}: "{shown}" is not a block or a range. Write it like "0, 1, 38-39, -1".')
             first, last = int(match[1]), int(match[2] or match[1])
             if first > last and (first < 0) == (last < 0):
-                raise ValueError(f'exact_blocks: the range "{shown}" runs backwards. Write "{last}-{first}".')
+                raise ValueError(f'{setting}: the range "{shown}" runs backwards. Write "{last}-{first}".')
             ranges.append((first, last))
-        return cls(tuple(ranges))
+        return cls(tuple(ranges), setting)
 
     def resolve(self, count: int) -> frozenset[int]:
         """The listed blocks of a model that has `count`."""
@@ -44,9 +45,9 @@ class BlockList:
         """What only the model's length shows to be wrong with the list."""
         missing = sorted({end for ends in self.ranges for end in ends if not -count <= end < count})
         has = f"blocks 0 to {count - 1}" if count else "no blocks that can be numbered"
-        found = [f"exact_blocks names {', '.join(map(str, missing))}, but the model has {has}."] if missing else []
+        found = [f"{self.setting} names {', '.join(map(str, missing))}, but the model has {has}."] if missing else []
         return found + [
-            f'exact_blocks: the range "{first}-{last}" runs backwards in a model of {count} blocks, and is empty.'
+            f'{self.setting}: the range "{first}-{last}" runs backwards in a model of {count} blocks, and is empty.'
             for first, last in self.ranges
             if -count <= min(first, last) <= max(first, last) < count and first % count > last % count
         ]

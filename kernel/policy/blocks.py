@@ -15,6 +15,15 @@ ATTENTION = re.compile(r"att(entio)?n", re.IGNORECASE)
 UNNUMBERED = re.compile(r"^token_refiner|encoder|tokenizer|connector|adapter|vace_|siglip_|ref_image_|^visual\.")
 # Models declare their lists in another order than they run them. The first pattern that fits gives a list's turn.
 TURNS = {r"context_|txt|text_": 0, r"refiner": 1, r"^up_blocks": 3, r"": 2}
+# The Python modules, ComfyUI's and then diffusers', of the families whose joint attention has the prompt last.
+TEXT_LAST = re.compile(
+    r"ldm\.(ernie|genmo|hidream|joyimage|lens|seedvr)\."
+    r"|transformer_(ernie|hidream|hunyuan_video|hunyuanimage|joyimage|mochi|motif|nucleus|pan2|sd3|z_image)"
+)
+
+
+def puts_text_last(network: nn.Module) -> bool:
+    return any(TEXT_LAST.search(kind.__module__) for kind in type(uncompiled(network)).__mro__)
 
 
 def find_blocks(network: nn.Module) -> list[str]:

@@ -16,9 +16,10 @@ from ..reference.attention import reference_attention, reference_sparse_attentio
 from ..runtime.cards import kernel_name
 from ..runtime.speed_rule import is_faster, is_sparse_faster
 from .call import Call
-from .route import Route
+from .route import Detour, Route
 
 ENGINES = ("auto", "reference")
+WIDEST_SPARSE_HEAD = 128
 
 
 class Fit(NamedTuple):
@@ -54,13 +55,14 @@ class Engine:
 
     def run(self, route: Route, call: Call) -> tuple[Tensor, Tensor | None]:
         """The result, and for a sparse route each head's density. Raises AttentionError as the kernel does."""
-        q, k, v, mask, scale, causal = call[:6]
-        options: dict[str, Any] = {"scale": scale, "precision": route.precision}
+        q, k, v, mask = call[:4]
+        options: dict[str, Any] = {"scale": call.scale, "precision": route.precision}
         if route.tolerance:
             sparse = reference_sparse_attention if self._reference else sparse_attention
-            return sparse(q, k, v, mask, tolerance=route.tolerance, seed=route.seed, return_density=True, **options)
+            options |= {"seed": route.seed, "step": route.step, "text_last": route.text_last}
+            return sparse(q, k, v, mask, tolerance=route.tolerance, return_density=True, **options)
         dense = reference_attention if self._reference else attention
-        options |= {"causal": causal, "k_range": None if route.k_range == 1 else route.k_range}
+        options |= {"causal": call.causal, "k_range": None if route.k_range == 1 else route.k_range}
         if call.lse_out is None:
             return dense(q, k, v, mask, **options), None
         result, lse = dense(q, k, v, mask, return_lse=True, **options)
@@ -98,5 +100,7 @@ class Engine:
 
     def _sparse_refusal(self, call: Call) -> str | None:
         if call.shape is None or call.causal or call.has_dense_mask or call.lse_out is not None:
-            return "only dense attention can run it"
-        return None if self._reference or is_sparse_faster(call.q.device, *call.shape) else "dense attention is faster"
+            return Detour.DENSE_ONLY
+        if self._reference or is_sparse_faster(call.q.device, *call.shape):
+            return None
+        return Detour.SHORT if call.shape[4] <= WIDEST_SPARSE_HEAD else Detour.DENSE_ONLY

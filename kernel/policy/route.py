@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from enum import Enum
 from typing import NamedTuple
 
 from ..contract.tiles import PRECISIONS
@@ -18,14 +19,30 @@ class Place(NamedTuple):
     layer: tuple[str, int] = ("", 0)  # the module's name, and how many calls it has made since it was entered
 
 
+class Detour(str, Enum):
+    """Why a call did not take the route that the settings ask for."""
+
+    SHORT = "too short for sparsity"
+    DENSE_ONLY = "this kind of call cannot be sparse"
+    WARM_UP = "warm-up"
+    LAST_STEPS = "dense_last_steps"
+    DENSE_BLOCK = "dense_blocks"
+    PROFILE = "raised by the profile"
+    GUARD = "over max_error"
+    MEMORY = "out of memory"
+
+    def __str__(self) -> str:
+        return self.value
+
+
 class Site(NamedTuple):
     """A call's place in the model and in the sampling run."""
 
     block: int | None = None
     step: int = 0  # from 0, and the same for every model call that goes into one guided prediction
     in_window: bool = True
-    warming_up: bool = False  # too early in the run for sparse attention
-    noise_level: float = 0.0
+    dense: Detour | None = None  # why this step skips nothing
+    span: tuple[float, float] = (0.475, 0.525)  # the part of the whole schedule that the step covers
     k_range: float = 1.0
     least: str = LADDER[0]  # the cheapest entry of LADDER that a profile allows here
     layer: tuple[str, int] = ("", 0)  # as in Place
@@ -36,6 +53,9 @@ class Route(NamedTuple):
     k_range: float = 1.0
     tolerance: float = 0.0  # of sparse attention; 0 is dense
     seed: int = 0
+    step: int = 0
+    text_last: bool = False
+    detour: str | None = None  # a Detour, or the kernel's own words
 
     @property
     def name(self) -> str:

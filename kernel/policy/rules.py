@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import math
+import zlib
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from ..contract.errors import AttentionError
+from ..contract.errors import AttentionError, KernelUnavailable
+from ..contract.sparsity import tolerance_at
 from ..contract.tiles import PRECISIONS
 from .call import Call
 from .engine import Engine, Fit
 from .guard import DEFAULT_MAX_ERROR, Guard, Layer
 from .probe import Probe
-from .route import EXACT_BACKEND, STOCK, Declined, Route, Site
+from .route import EXACT_BACKEND, LADDER, STOCK, Declined, Detour, Route, Site
 from .tally import Move, Tally
 
-OVER_MAX_ERROR = Declined("over max_error", exact=True)
 SPOILED_INPUTS = Declined("the call's inputs are not finite", exact=True)
 
 
@@ -30,27 +31,33 @@ class Settings:
     exact_blocks: frozenset[int] = frozenset()
     max_error: float = DEFAULT_MAX_ERROR  # 0 turns the guard off
     include_exact_calls: bool = False
-    tolerance: float = 0.0  # of sparse attention; 0 is dense
+    tolerance: str | float = 0.0  # of sparse attention, as `tolerance_at` takes it; 0 is dense
+    dense_blocks: frozenset[int] = frozenset()
+    text_last: bool = False
     stock_backends: tuple[SDPBackend, ...] = ()  # the order in which the host has SDPA try them, if not torch's own
 
 
 class Policy:
     """The state of one sampling run. Nothing outlives it, so a seed gives the same picture whatever ran before."""
 
-    def __init__(self, settings: Settings, steps: int = 1, seed: int = 0, tally: Tally | None = None) -> None:
+    def __init__(
+        self, settings: Settings, steps: int = 1, seed: int = 0, tally: Tally | None = None, first_step: int = 0
+    ) -> None:
+        """`first_step` counts the steps of the whole schedule that came before this run."""
         self.settings = settings
         self.tally = Tally() if tally is None else tally
         self.engine = Engine(settings.engine, settings.min_tokens, settings.stock_backends)
-        self._guard = Guard(settings.max_error, settings.tolerance, steps)
-        self._seed = seed
-        precision, tolerance = settings.precision, settings.tolerance
-        sparse = [Route(precision, tolerance=tolerance / part) for part in (1, 2) if tolerance]
+        self._guard = Guard(settings.max_error, steps)
+        self._seed, self._first_step = seed, first_step
+        # A sparse rung holds its share of the step's tolerance.
+        precision = settings.precision
+        sparse = [Route(precision, tolerance=share) for share in (1, 0.5) if settings.tolerance]
         self._ladder = [*sparse, *map(Route, PRECISIONS[PRECISIONS.index(precision) :])]
 
     def choose(self, site: Site, call: Call) -> Route | Declined:
         """How the call would run now. It runs nothing."""
         fit = self.engine.fit(call)
-        return self._decline(site, call, fit) or self._climb(site, fit, self._guard.layer(site, call))[1]
+        return self._decline(site, call, fit) or self._climb(site, fit, self._guard.layer(site, call), {})[1]
 
     def attend(self, site: Site, call: Call, backend: str = EXACT_BACKEND) -> Tensor | Declined:
         """Runs and counts the call, or says why the caller must. `backend` names what would run without us."""
@@ -80,47 +87,82 @@ class Policy:
             return Declined("needs gradients or dropout")
         return None
 
-    def _climb(self, site: Site, fit: Fit, layer: Layer) -> tuple[int, Route | Declined]:
+    def _climb(self, site: Site, fit: Fit, layer: Layer, faults: dict[str, str]) -> tuple[int, Route | Declined]:
         """The cheapest rung that the layer, the site and the call all allow, and its route."""
-        least = site.least
-        if site.warming_up and self._ladder[0].tolerance and not fit.refusals[self._ladder[0].name]:
-            least = PRECISIONS[-1]
-        for rung, route in enumerate(self._ladder[layer.rung :], layer.rung):
-            if PRECISIONS.index(route.precision) < PRECISIONS.index(least):
-                continue
-            if not route.tolerance:
-                refusal = fit.refusals[route.name]
-                return rung, Declined(refusal, exact=True) if refusal else Route(route.precision, site.k_range)
-            if not (site.warming_up or fit.refusals[route.name]):
+        detours = []
+        for rung, route in enumerate(self._ladder):
+            if (
+                detour := self._detour(site, fit, route)
+                or (rung < layer.rung and Detour.GUARD)
+                or faults.get(route.name)
+            ):
+                detours.append(str(detour))
+            elif refusal := fit.refusals[route.name]:
+                detours.append(faults.get(self.settings.precision, refusal))
+                break
+            elif route.tolerance:
                 # Nothing of the prompt goes in: CFG would multiply any difference between its two draws.
-                seed = hash((self._seed, site.noise_level, site.block or 0)) % 2**63
-                return rung, route._replace(seed=seed)
-        return len(self._ladder), OVER_MAX_ERROR
+                draws = self._layer_seed(site), self._first_step + site.step, self.settings.text_last
+                return rung, Route(route.precision, 1.0, route.tolerance * self._tolerance(site), *draws)
+            else:
+                # The reason for a raised precision, or else for dense attention.
+                return rung, Route(route.precision, site.k_range, detour=detours[-1] if detours else None)
+        return len(self._ladder), Declined(detours[-1], exact=Detour.GUARD in detours or site.least != LADDER[0])
+
+    def _detour(self, site: Site, fit: Fit, route: Route) -> str | None:
+        """What the settings, the profile or the call's form have against a rung."""
+        if route.tolerance and (refusal := fit.refusals[route.name]):
+            return refusal
+        if LADDER.index(route.precision) < LADDER.index(site.least):
+            return Detour.PROFILE
+        if route.tolerance:
+            return site.dense or (Detour.DENSE_BLOCK if site.block in self.settings.dense_blocks else None)
+        warms_up = site.dense is Detour.WARM_UP and not fit.refusals[self._ladder[0].name]
+        return Detour.WARM_UP if warms_up and route.precision != PRECISIONS[-1] else None
+
+    def _tolerance(self, site: Site) -> float:
+        return tolerance_at(self.settings.tolerance, *site.span)
+
+    def _layer_seed(self, site: Site) -> int:
+        name, turn = site.layer
+        return hash((self._seed, site.block or 0, zlib.crc32(name.encode()), turn)) % 2**63  # a str's hash is salted
 
     def _run(self, site: Site, call: Call, fit: Fit) -> Tensor | Declined:
-        """Measures the call when it is due, and moves up the ladder until a result passes."""
-        layer, probe = self._guard.layer(site, call), None
-        rung, route = self._climb(site, fit, layer)
-        while isinstance(route, Route):
+        """Moves up the ladder until a route runs and its result passes."""
+        layer = self._guard.layer(site, call)
+        faults: dict[str, str] = {}  # by route, of this call alone
+        while True:
+            rung, route = self._climb(site, fit, layer, faults)
+            if isinstance(route, Declined):
+                return route
             try:
-                result, density = self.engine.run(route, call)
-            except AttentionError as error:
+                if (result := self._attempt(site, call, fit, layer, rung, route)) is not None:
+                    return result
+            except KernelUnavailable as error:  # true of every call that needs this variant
                 fit.refusals[route.name] = str(error)
-                return self._decline(site, call, fit) or self._run(site, call, fit)
-            if probe or self._guard.is_due(layer, site.step, route):
-                layer.probes += 1
-                probe = probe or Probe(call, hash((self._seed, site.block or 0, layer.probes)))
-                reading = probe.read(result, density)
-                if not self._guard.passes(reading):
-                    del result  # before the next one is allocated
-                    if not math.isfinite(reading.worst) and not all(t.isfinite().all() for t in call[:3]):
-                        return SPOILED_INPUTS
-                    layer.rung = rung + 1
-                    rung, route = self._climb(site, fit, layer)
-                    self.tally.moved(Move(site, route.name if isinstance(route, Route) else STOCK, reading.worst))
-                    continue
-                layer.approve(site.step, route)
-                self.tally.passed(reading)
-            self.tally.ran(route, call.shape, fit.kernel)
-            return result
-        return route
+            except AttentionError as error:
+                faults[route.name] = str(error)
+            except torch.OutOfMemoryError:
+                faults[route.name] = Detour.MEMORY
+
+    def _attempt(
+        self, site: Site, call: Call, fit: Fit, layer: Layer, rung: int, route: Route
+    ) -> Tensor | Declined | None:
+        """Measures the call when it is due. None if the guard rejects the result, and has moved the layer."""
+        result, density = self.engine.run(route, call)
+        if self._guard.is_due(layer, site.step, rung, route):
+            # A result that replaces a rejected one is measured on the same rows.
+            reading = Probe(call, self._layer_seed(site) + layer.probes).read(result, density)
+            if not self._guard.passes(reading, route.tolerance and self._tolerance(site)):
+                del result
+                if not math.isfinite(reading.worst) and not all(t.isfinite().all() for t in call[:3]):
+                    return SPOILED_INPUTS
+                layer.rung = rung + 1
+                safer = self._climb(site, fit, layer, {})[1]
+                self.tally.moved(Move(site, safer.name if isinstance(safer, Route) else STOCK, reading.worst))
+                return None
+            layer.probes += 1
+            layer.approve(site.step, rung, route)
+            self.tally.passed(reading)
+        self.tally.ran(route, call.shape, fit.kernel, site.k_range)
+        return result

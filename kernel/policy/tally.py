@@ -12,6 +12,17 @@ from .call import Shape
 from .probe import Reading
 from .route import Route, Site
 
+_LOCK = threading.Lock()  # ComfyUI samples on one thread per GPU. A lock in each tally could not be pickled.
+
+
+class Ran(NamedTuple):
+    """What the calls of one row have in common."""
+
+    precision: str
+    sparse: bool
+    detour: str | None
+    scale: str | None  # what became of a schedule's scale other than 1: "applied" or "overridden"
+
 
 class Move(NamedTuple):
     """A result that the guard rejected, and the route that took its place."""
@@ -24,18 +35,18 @@ class Move(NamedTuple):
 class Tally:
     def __init__(self) -> None:
         self.unavailable = False  # some call was on a device where the kernel cannot run
-        self._int8: Counter[tuple[str, bool, Shape | None, str | None]] = Counter()
+        self._int8: Counter[tuple[Ran, Shape | None, str | None]] = Counter()
         self._declined: Counter[tuple[str, Shape | None, str]] = Counter()
         self._readings: list[Reading] = []
         self._moves: list[Move] = []
-        self._lock = threading.Lock()  # ComfyUI samples on one thread per GPU
 
-    def ran(self, route: Route, shape: Shape | None, kernel: str | None) -> None:
-        with self._lock:
-            self._int8[route.precision, route.tolerance > 0, shape, kernel] += 1
+    def ran(self, route: Route, shape: Shape | None, kernel: str | None, k_range: float) -> None:
+        scale = None if k_range == 1 else "applied" if route.k_range == k_range else "overridden"
+        with _LOCK:
+            self._int8[Ran(route.precision, route.tolerance > 0, route.detour, scale), shape, kernel] += 1
 
     def declined(self, reason: str, shape: Shape | None, backend: str, unavailable: bool = False) -> None:
-        with self._lock:
+        with _LOCK:
             self._declined[reason, shape, backend] += 1
             self.unavailable |= unavailable
 
@@ -55,9 +66,9 @@ class Tally:
 
     def calls(self) -> dict[str, Any]:
         """The counts as plain JSON values, the most frequent first."""
-        with self._lock:
+        with _LOCK:
             ran, left = self._int8.most_common(), self._declined.most_common()
-        int8 = [_row(shape, n, precision=precision, sparse=sparse) for (precision, sparse, shape, _), n in ran]
+        int8 = [_row(shape, n, **how._asdict()) for (how, shape, _), n in ran]
         declined = [_row(shape, n, reason=reason, backend=backend) for (reason, shape, backend), n in left]
         total = _work(int8 + declined)
         for row in int8 + declined:

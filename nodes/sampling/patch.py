@@ -8,7 +8,7 @@ from comfy.patcher_extension import WrappersMP
 from comfy_execution.utils import get_executing_context
 from torch import Tensor
 
-from ...kernel.policy import Policy, Settings, find_blocks
+from ...kernel.policy import Settings, find_blocks, puts_text_last
 from ...kernel.policy.block_list import BlockList
 from ...kernel.policy.report import measured_line
 from ..host import send
@@ -30,6 +30,7 @@ class Patch:
         node: str,
         settings: Settings,
         exact_blocks: BlockList,
+        dense_blocks: BlockList,
         by_noise: NoiseSettings,
         warnings: list[str],
         earlier: list["Patch"],
@@ -38,6 +39,7 @@ class Patch:
         self._node = node
         self._settings = settings
         self._exact_blocks = exact_blocks
+        self._dense_blocks = dense_blocks
         self._by_noise = by_noise
         self._warnings = warnings
         self._replaces: list[Patch] = [patch for last in earlier for patch in (*last._replaces, last)]
@@ -89,17 +91,20 @@ class Patch:
         patcher, by_noise, context = guider.model_patcher, self._by_noise, get_executing_context()
         network = patcher.get_model_object("diffusion_model")
         blocks = find_blocks(network)
-        exact_blocks, mistakes = self._exact_blocks.resolve(len(blocks)), self._exact_blocks.warnings(len(blocks))
+        exact_blocks, dense_blocks = self._exact_blocks.resolve(len(blocks)), self._dense_blocks.resolve(len(blocks))
+        mistakes = self._exact_blocks.warnings(len(blocks)) + self._dense_blocks.warnings(len(blocks))
         warnings = [*self._warnings, *mistakes]
         if isinstance(by_noise.schedule, Profile):
             profile, misfits = renumbered(by_noise.schedule, network, blocks)
             by_noise = replace(by_noise, schedule=profile)
             warnings += misfits + profile.warnings(patcher, sigmas.tolist())
-        policy = Policy(replace(self._settings, exact_blocks=exact_blocks), len(sigmas) - 1, seed)
+        settings = replace(
+            self._settings, exact_blocks=exact_blocks, dense_blocks=dense_blocks, text_last=puts_text_last(network)
+        )
         # Looked up now, since a later node may have changed the shift.
-        sites = Sites(policy, by_noise, NoiseRange(patcher.get_model_object("model_sampling")), sigmas.tolist())
+        sites = Sites(settings, by_noise, NoiseRange(patcher.get_model_object("model_sampling")), sigmas.tolist(), seed)
         names = {block: blocks[block] for block in exact_blocks}
-        run = Run(context and context.node_id, len(sigmas) - 1, sites.window(), names, warnings, policy.tally)
+        run = Run(context and context.node_id, len(sigmas) - 1, sites.window(), names, warnings, sites.tally)
         hook = Hook(blocks, sites)
         run.obstacle = hook.install(guider)
         wrappers = guider.model_options["transformer_options"].setdefault("wrappers", {})
@@ -108,7 +113,7 @@ class Patch:
         ]
         if mistakes:
             logger.warning("INT8 Attention: %s", " ".join(mistakes))
-        if self._exact_blocks.ranges and not self._runs:
+        if (mistakes or exact_blocks) and not self._runs:
             starting = {"status": "starting", "text": "Sampling.", "level": "warning" if warnings else "ok"}
             send("summary", self._node, {**summarize([run]), "replaced_by": None, **starting})
         return run, hook

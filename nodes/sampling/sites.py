@@ -5,13 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ...kernel.policy import Call, Declined, Place, Policy, Site
+from ...kernel.policy import Call, Declined, Detour, Place, Policy, Settings, Site
 from ..schedules.profile import Level, Profile
 from ..schedules.scales import ScaleList
 from ..schedules.schedule import Schedule
-from .noise import NoiseRange
-
-DEFAULT_WARM_UP = 0.2
+from .noise import NoiseRange, Part
 
 
 @dataclass(frozen=True)
@@ -20,7 +18,8 @@ class NoiseSettings:
 
     start_percent: float = 0.0
     end_percent: float = 1.0
-    warm_up: float | None = None  # None without sparsity
+    warm_up: float = 0.0
+    dense_last_steps: int = 0
     schedule: Schedule | None = None
     profile_scales: bool = True
 
@@ -35,9 +34,12 @@ Step = tuple[Site, Level | None]  # what the blocks of one model call share, and
 class Sites:
     """The hook's listener: it hands each call to the policy, with its site."""
 
-    def __init__(self, policy: Policy, by_noise: NoiseSettings, noise: NoiseRange, sigmas: list[float]) -> None:
-        self.tally = policy.tally
-        self._policy = policy
+    def __init__(
+        self, settings: Settings, by_noise: NoiseSettings, noise: NoiseRange, sigmas: list[float], seed: int
+    ) -> None:
+        self._part = Part.of(sigmas, noise) if settings.tolerance else None
+        self._policy = Policy(settings, len(sigmas) - 1, seed, first_step=self._part.before if self._part else 0)
+        self.tally = self._policy.tally
         self.step = -1  # counts guided predictions, since samplers differ in what they report as a step
         self._by_noise = by_noise
         self._noise = noise
@@ -56,10 +58,13 @@ class Sites:
 
     def begin(self, sigmas: Tensor) -> Step:
         by_noise, schedule, step = self._by_noise, self._by_noise.schedule, max(self.step, 0)
-        if not by_noise.windowed and schedule is None and by_noise.warm_up is None:
+        if not by_noise.windowed and schedule is None and self._part is None:
             return Site(None, step), None  # without reading the level, which waits for the GPU
         sigma = float(sigmas.flatten()[0])
-        site = Site(None, step, self._in_window(sigma), self._is_warming_up(sigma), sigma)
+        site = Site(None, step, self._in_window(sigma))
+        if self._part is not None:
+            index = self._part.step_at(sigma)
+            site = site._replace(dense=self._why_dense(sigma, self._part.left(index)), span=self._part.span(index))
         if isinstance(schedule, ScaleList):
             site = site._replace(k_range=schedule.scales[self._noise.bin(sigma, len(schedule.scales))])
         return site, schedule.nearest(sigma) if isinstance(schedule, Profile) else None
@@ -80,7 +85,7 @@ class Sites:
             start < end and self._noise.sigma(end) <= sigma <= self._noise.sigma(start)
         )
 
-    def _is_warming_up(self, sigma: float) -> bool:
-        if self._by_noise.warm_up is None:
-            return False
-        return self.step < 1 or sigma > self._sigmas[1] or self._noise.is_before(sigma, self._by_noise.warm_up)
+    def _why_dense(self, sigma: float, steps_left: int) -> Detour | None:
+        if self._noise.is_before(sigma, self._by_noise.warm_up):
+            return Detour.WARM_UP
+        return Detour.LAST_STEPS if steps_left <= self._by_noise.dense_last_steps else None

@@ -142,16 +142,33 @@ def test_without_a_step_index_the_guard_still_only_spot_checks(monkeypatch, bare
     assert patch.int8_calls == 88 and len(probes) == 2 * 8
 
 
-def test_sparse_steps_follow_an_accurate_warm_up_with_draws_of_their_own(flux_pipeline, calls):
-    runs = []
+def test_each_layer_has_a_seed_and_each_step_a_tolerance(flux_pipeline, calls):
+    seeds = []
     for seed in (0, 0, 1):
-        int8.enable(flux_pipeline, engine="reference", min_tokens=1, sparsity="aggressive", seed=seed)
-        sample(flux_pipeline, steps=6)
-        runs.append([call.get("seed") for call in calls[4:]])
-        assert [(call["precision"], "tolerance" in call) for call in calls[:4]] == [("accurate", False)] * 4
-        assert [call["tolerance"] for call in calls[4:]] == [kernel.TOLERANCES["aggressive"]] * 8
+        int8.enable(flux_pipeline, engine="reference", sparsity="aggressive", seed=seed)
+        sample(flux_pipeline)
+        seeds.append([call["seed"] for call in calls[:2]])
+        assert [(call["seed"], call["step"], call["tolerance"]) for call in calls] == [
+            (seed, step, kernel.tolerance_at("aggressive", step / 4, (step + 1) / 4))
+            for step in range(4)
+            for seed in seeds[-1]
+        ]
         calls.clear()
-    assert runs[0] == runs[1] and len({*runs[0], *runs[2]}) == 16
+    assert seeds[0] == seeds[1] and len({*seeds[0], *seeds[2]}) == 4
+
+
+def test_the_warm_up_the_last_steps_and_listed_blocks_are_dense(flux_pipeline, calls):
+    int8.enable(flux_pipeline, engine="reference", sparsity=0.05, warm_up=0.2, dense_last_steps=1, dense_blocks=[-1])
+    sample(flux_pipeline)
+    routes = ["sparse" if "tolerance" in call else call["precision"] for call in calls]
+    assert routes == ["accurate"] * 2 + ["sparse", "fast"] * 2 + ["fast"] * 2
+
+
+@pytest.mark.parametrize(("name", "text_last"), [("flux", False), ("hunyuan_video", True)])
+def test_the_kernel_is_told_at_which_end_the_text_stands(pipeline, calls, text_last):
+    int8.enable(pipeline, engine="reference", sparsity="balanced")
+    sample(pipeline, steps=1)
+    assert calls[-1]["text_last"] is text_last
 
 
 def test_calls_on_another_default_backend_are_counted_with_one_warning(flux_pipeline, monkeypatch, caplog):
@@ -313,6 +330,8 @@ def test_the_backend_alone_compiles_whole_and_leaves_training_to_torch(flux_pipe
         ({"exact_blocks": "first"}, "first"),
         ({"exact_blocks": 1}, "exact_blocks is 1"),
         ({"timestep_scales": 0.5}, "timestep_scales is 0.5"),
+        ({"dense_blocks": "7"}, "dense_blocks names 7"),
+        ({"dense_last_steps": 0.5}, "dense_last_steps is 0.5"),
         ({"sparsity": "on"}, "sparsity is 'on'"),
         ({"sparsity": True}, "sparsity is True"),
         ({"timestep_scales": [0]}, r"timestep_scales\[0\] is 0"),

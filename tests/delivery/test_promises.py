@@ -12,6 +12,8 @@ from int8_attention.bench.cli import main
 from int8_attention.bench.quality.scores import Scores
 
 FOLDERS = sorted(release.RELEASES.iterdir())
+# Saved workflows hold their own value, and the graded tolerance stands in for the warm-up of a program that gave none.
+NEW_DEFAULTS = ("/Int8Attention/inputs/sparse_warm_up/default", "/diffusers.enable/defaults/warm_up")
 
 
 @pytest.fixture(params=FOLDERS, ids=lambda folder: folder.name)
@@ -31,6 +33,8 @@ def breaks(old, new, path=""):
         kept = set(old) >= set(new)
     elif key in ("min", "max"):
         kept = new <= old if key == "min" else new >= old
+    elif path in NEW_DEFAULTS:
+        kept = float(new) == 0
     else:
         kept = old == (new[: len(old)] if isinstance(old, list) else new)
     return [] if kept else [f"{path} was {old}, and is {new}"]

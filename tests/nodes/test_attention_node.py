@@ -21,6 +21,7 @@ def test_the_schema_is_stable_and_explained(comfy):
     assert list(inputs["required"]) == ["model", "precision", "min_tokens", "engine"]
     optional = ["start_percent", "end_percent", "exact_blocks", "max_error", "timestep_scales", "schedule"]
     optional += ["include_exact_calls", "sparsity", "sparse_warm_up", "sparse_tolerance", "profile_scales"]
+    optional += ["dense_last_steps", "dense_blocks"]
     assert list(inputs["optional"]) == optional
     for node in ("Int8Attention", "Int8Schedule", "Int8Calibrate", "Int8SaveProfile", "Int8LoadProfile"):
         assert all(widget.tooltip for widget in comfy.classes[node].define_schema().inputs), node
@@ -84,11 +85,11 @@ def test_a_model_that_bypasses_the_hook_is_a_warning(comfy, wan):
     assert summary["level"] == "warning" and "no attention call reached the node" in summary["text"]
 
 
-@pytest.mark.parametrize("failure", ["interrupt", "memory"])
+@pytest.mark.parametrize("failure", ["interrupt", "other"])
 def test_a_failed_run_reaches_comfyui_and_leaves_nothing_behind(comfy, wan, monkeypatch, failure):
     from comfy.model_management import InterruptProcessingException
 
-    error = InterruptProcessingException() if failure == "interrupt" else torch.OutOfMemoryError("out of memory")
+    error = InterruptProcessingException() if failure == "interrupt" else RuntimeError("illegal address")
     model = patch(comfy, wan.model)
     plain, patched = stock(wan), stock(wan, model=model)
 
@@ -149,6 +150,7 @@ def test_minus_one_is_the_last_whole_block(comfy, name, request):
     [
         ({"start_percent": 0.8, "end_percent": 0.2}, "is after end_percent"),
         ({"exact_blocks": "first"}, '"first" is not a block'),
+        ({"dense_blocks": "last"}, 'dense_blocks: "last" is not a block'),
     ],
 )
 def test_bad_settings_are_refused_before_sampling(comfy, wan, widgets, message):
@@ -158,7 +160,12 @@ def test_bad_settings_are_refused_before_sampling(comfy, wan, widgets, message):
 
 @pytest.mark.parametrize(
     ("widgets", "message"),
-    [({"timestep_scales": True}, "Connect INT8 Schedule"), ({"sparse_tolerance": 0.05}, "sparsity is off")],
+    [
+        ({"timestep_scales": True}, "Connect INT8 Schedule"),
+        ({"sparse_tolerance": 0.05}, "sparsity is off"),
+        ({"dense_last_steps": 1}, "dense_last_steps was not used"),
+        ({"dense_blocks": "0"}, "dense_blocks was not used"),
+    ],
 )
 def test_a_setting_without_effect_is_a_warning(comfy, wan, widgets, message):
     latent, summary = sample(comfy, wan, **widgets)

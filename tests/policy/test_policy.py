@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from int8_attention import kernel
-from int8_attention.kernel.policy import Call, Declined, Policy, Route, Settings, Site, Tally, engine
+from int8_attention.kernel.policy import Call, Declined, Detour, Policy, Route, Settings, Site, Tally, engine, rules
 from int8_attention.kernel.policy.takeover import SdpaTakeover
 
 SLOWER = "stock attention is faster at this size"
@@ -75,8 +75,7 @@ def card(monkeypatch):
     [
         ({}, {}, {}, Route("fast")),
         ({"precision": "accurate"}, {"k_range": 0.9}, {}, Route("accurate", 0.9)),
-        ({}, {"least": "accurate"}, {}, Route("accurate")),
-        ({}, {"warming_up": True}, {}, Route("fast")),
+        ({}, {"least": "accurate"}, {}, Route("accurate", detour=Detour.PROFILE)),
         ({}, {"least": "accurate"}, {"keys": 34}, Declined(SLOWER, exact=True)),
         ({}, {"least": "stock"}, {"keys": 8}, Declined("over the profile's error budget", exact=True)),
         ({"exact_blocks": {3}}, {"block": 3}, {"keys": 8}, Declined("listed in exact_blocks", exact=True)),
@@ -108,20 +107,23 @@ def test_a_call_and_its_site_give_a_route_or_a_reason(card, settings, site, call
 @pytest.mark.parametrize(
     ("site", "call", "expected"),
     [
-        ({}, {}, "sparse fast"),
-        ({}, {"mask": torch.ones(1, 128, dtype=torch.bool)}, "sparse fast"),
-        ({"warming_up": True}, {}, "accurate"),
-        ({"least": "accurate"}, {}, "accurate"),
-        ({}, {"keys": 64}, "fast"),
-        ({"warming_up": True}, {"keys": 64}, "fast"),
-        ({}, {"causal": True}, "fast"),
-        ({}, {"mask": torch.ones(24, 128, dtype=torch.bool)}, "fast"),
-        ({}, {"lse_out": torch.empty(1, 2, 24)}, "fast"),
+        ({}, {}, ("sparse fast", None)),
+        ({}, {"mask": torch.ones(1, 128, dtype=torch.bool)}, ("sparse fast", None)),
+        ({"dense": Detour.WARM_UP}, {}, ("accurate", Detour.WARM_UP)),
+        ({"dense": Detour.LAST_STEPS}, {}, ("fast", Detour.LAST_STEPS)),
+        ({"block": 7}, {}, ("fast", Detour.DENSE_BLOCK)),
+        ({"least": "accurate"}, {}, ("accurate", Detour.PROFILE)),
+        ({}, {"keys": 64}, ("fast", Detour.SHORT)),
+        ({"dense": Detour.WARM_UP}, {"keys": 64}, ("fast", Detour.SHORT)),
+        ({}, {"causal": True}, ("fast", Detour.DENSE_ONLY)),
+        ({}, {"mask": torch.ones(24, 128, dtype=torch.bool)}, ("fast", Detour.DENSE_ONLY)),
+        ({}, {"lse_out": torch.empty(1, 2, 24)}, ("fast", Detour.DENSE_ONLY)),
     ],
 )
 def test_a_call_is_sparse_only_where_it_can_be_and_gains(site, call, expected):
-    route = policy(tolerance=0.03, min_tokens=1).choose(Site(**site), make_call(**{"keys": 128, **call}))
-    assert route.name == expected
+    run = policy(tolerance=0.03, min_tokens=1, dense_blocks={7})
+    route = run.choose(Site(**site), make_call(**{"keys": 128, **call}))
+    assert (route.name, route.detour) == expected
 
 
 @pytest.mark.parametrize(
@@ -141,14 +143,14 @@ def test_the_guard_allows_a_sparse_call_its_tolerance_and_no_more(monkeypatch, s
     run, call = policy(min_tokens=1, **settings), make_call(keys=128)
     draw_with(monkeypatch, lambda tolerance: errors, density)
     run.attend(Site(0), call)
-    assert run.choose(Site(0), call).tolerance == ends_at
+    assert run.choose(Site(0), call).tolerance == pytest.approx(ends_at)
 
 
 def test_a_tightened_layer_is_held_to_the_users_tolerance(monkeypatch):
     run, call = policy(min_tokens=1, tolerance=0.1), make_call(keys=128)
     draw_with(monkeypatch, lambda tolerance: (3 * tolerance,) * 2, 0.3)
     assert error_of(run.attend(Site(0), call), call) == pytest.approx(0.15, abs=0.005)
-    assert run.choose(Site(0), call).tolerance == 0.05
+    assert run.choose(Site(0), call).tolerance == pytest.approx(0.05)
 
 
 def test_a_buffer_gets_the_log_sum_exp():
@@ -170,6 +172,15 @@ def test_every_call_of_a_due_step_is_measured(steps, probed):
     assert seen == sorted(2 * probed)
 
 
+def test_checks_keep_their_distance_from_a_late_first_one_whatever_the_length_and_tolerance(monkeypatch):
+    run, probed = policy(8, tolerance="balanced", min_tokens=1), []
+    draw_with(monkeypatch, lambda tolerance: (0, 0), 0.3)
+    for step in range(3, 8):
+        run.attend(Site(0, step, span=(step / 8, (step + 1) / 8)), make_call(keys=128 + step))
+        probed += [step] * (run.tally.findings()["probes"] - len(probed))
+    assert probed == [3, 7]
+
+
 def test_a_scale_is_measured_unless_it_lies_between_two_that_passed():
     run, probes = policy(20), []
     for step, k_range in enumerate((1.0, 0.8, 0.9, 0.7)):
@@ -184,7 +195,8 @@ def test_a_rejected_result_is_computed_again_and_only_its_layer_moves(card, fact
     card.spoil = lambda result, keywords: keywords["precision"] == "fast" and result[:, 1].mul_(factor)
     assert error_of(run.attend(Site(5), call), call) < 0.02
     assert [run.choose(Site(block, 1), call).precision for block in (4, 5)] == ["fast", "accurate"]
-    assert run.choose(Site(5, 1), make_call(keys=48)).precision == "fast"
+    assert run.choose(Site(5, 1), make_call(keys=48, mask=KEY_MASK[:, :1])).precision == "accurate"
+    assert run.choose(Site(5, 1, layer=("cross", 0)), call).precision == "fast"
     (move,) = json.loads(json.dumps(run.tally.findings(), allow_nan=False))["demoted"]
     assert move == {
         "block": 5,
@@ -216,6 +228,40 @@ def test_a_variant_that_fails_its_self_check_is_tried_once(card):
     run, card.spoil = policy(), fail
     assert {run.attend(Site(), make_call()) for _ in range(3)} == {Declined("the self-check failed")}
     assert len(card.runs) == 1
+
+
+def test_one_calls_fault_leaves_int8_on_for_its_shape():
+    run = policy()
+    assert "scale is inf" in run.attend(Site(), make_call(scale=math.inf)).reason
+    assert error_of(run.attend(Site(), make_call()), make_call()) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("too_large", "taken"),
+    [
+        (["sparse fast"], "fast"),
+        (["sparse fast", "fast"], "accurate"),
+        (["sparse fast", "fast", "accurate"], None),
+        (["probe"], None),
+    ],
+)
+def test_a_call_without_room_takes_the_next_path_and_the_next_call_tries_again(monkeypatch, too_large, taken):
+    def full(name):
+        if name in too_large:
+            raise torch.OutOfMemoryError("the card is full")
+
+    run, call = policy(tolerance=0.03, min_tokens=1), make_call(keys=128)
+    draw_with(monkeypatch, lambda tolerance: (0, 0), 0.3)
+    with monkeypatch.context() as cap:
+        cap.setattr(run.engine, "run", lambda route, call, go=run.engine.run: full(route.name) or go(route, call))
+        cap.setattr(rules, "Probe", lambda *call, make=rules.Probe: full("probe") or make(*call))
+        answer = run.attend(Site(), call)
+    if taken:
+        (row,) = run.tally.calls()["int8"]
+        assert (row["precision"], row["sparse"], row["detour"]) == (taken, False, "out of memory")
+    else:
+        assert answer == Declined("out of memory")
+    assert run.choose(Site(), call).name == "sparse fast"
 
 
 def test_the_share_is_of_work_and_tallies_add_up():
