@@ -24,8 +24,9 @@ def site(tmp_path_factory):
 def test_it_installs_every_source_file_and_no_test(site):
     package = site / "int8_attention"
     installed = {path.relative_to(package).as_posix() for path in package.rglob("*") if path.is_file()}
-    assert installed == set(checkout.archived()) - {"LICENSE", "README.md", "pyproject.toml"}
-    assert {"kernel/py.typed", "kernel/metadata.json"} <= installed
+    trainer = {"bench/quality/footage.py", "bench/quality/training.py"}
+    assert installed - trainer == set(checkout.archived()) - {"LICENSE", "README.md", "pyproject.toml"}
+    assert {"kernel/py.typed", "kernel/metadata.json", *trainer} <= installed
 
 
 def test_the_command_runs_the_main_job(site, tmp_path):

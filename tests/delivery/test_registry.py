@@ -41,6 +41,14 @@ def test_the_archive_holds_the_product_and_nothing_that_manager_would_run():
     top_level = {name.split("/")[0] for name in checkout.archived()}
     folders = {"bench", "kernel", "nodes", "web", "workflows"}
     assert top_level == folders | {"__init__.py", "LICENSE", "README.md", "pyproject.toml"}
+    assert not [name for name in checkout.archived() if re.match("bench/(comfyui|quality/(training|footage))", name)]
+
+
+def test_the_archives_command_opens_quality_results(tmp_path):
+    pack = checkout.copy(checkout.archived(), tmp_path / "pack")
+    stored = ROOT / "tests" / "delivery" / "releases" / "0.2.0" / "quality.json"
+    subprocess.run([sys.executable, pack / "bench", "report", stored, "--output", tmp_path], check=True)
+    assert "| int8-balanced |" in (tmp_path / "quality.md").read_text()
 
 
 def test_the_archive_samples_under_any_folder_name(server_base, tmp_path):
