@@ -8,14 +8,14 @@ import torch
 
 from ..meters import time_calls
 from ..shapes import Shape
-from .host import Host
+from .host import Host, tiny_workload
 
 ROUNDS = 9
 ROUND_MS = 10
 
 
 def run(host: Host, shapes: list[Shape]) -> None:
-    work = host.workload("wan", blocks=1, tiny=True)
+    work = tiny_workload("wan")
 
     # The node holds the hook only inside a model call.
     def measure(_network: Any, _args: Any, kwargs: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ import statistics
 from typing import Any, NamedTuple
 
 from ..meters import Stopwatch
-from .host import Host, Workload
+from .host import Host
 
 
 class Plan(NamedTuple):
@@ -23,9 +23,9 @@ TIMER_PAIRS = 12
 
 
 def run(host: Host, name: str) -> None:
-    plan = Plan(3, dict.fromkeys(PLANS[name].pairs, 2)) if host.tiny else PLANS[name]
+    plan = Plan(0, dict.fromkeys(PLANS[name].pairs, 2)) if host.tiny else PLANS[name]
     work = host.workload(name, plan.blocks)
-    print(f"{name}, {plan.blocks} blocks")
+    print(f"{name}, tiny" if host.tiny else f"{name}, {plan.blocks} blocks")
     models = contenders(host, work.model)
     times: dict[str, list[float]] = {label: [] for label in models}
     for _ in range(1 + ROUNDS):
@@ -54,7 +54,7 @@ def contenders(host: Host, model: Any) -> dict[str, Any]:
     }
 
 
-def run_ms(host: Host, work: Workload, model: Any, steps: int) -> float:
+def run_ms(host: Host, work: Any, model: Any, steps: int) -> float:
     """From the sampler's first step to the end of its last, without the loading of the model."""
     watch, clone = Stopwatch(host.device), model.clone()
 
@@ -71,7 +71,7 @@ def run_ms(host: Host, work: Workload, model: Any, steps: int) -> float:
     return watch.total_ms()
 
 
-def extra_time(host: Host, work: Workload, model: Any, baseline: Any, steps: int, pairs: int) -> str:
+def extra_time(host: Host, work: Any, model: Any, baseline: Any, steps: int, pairs: int) -> str:
     """From pairs of runs in alternating order, since the card's clock drifts by more than is measured."""
     work.sample(model, 1)
     shares = []

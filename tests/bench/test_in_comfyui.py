@@ -7,7 +7,7 @@ from int8_attention.bench.comfyui.host import Host
 
 def test_step_time_reports_every_row(comfy, capsys):
     for name in step_time.PLANS:
-        step_time.run(Host(tiny=True), name)
+        step_time.run(Host(comfy, tiny=True), name)
     printed = capsys.readouterr().out
     for row in ("stock", "fast", "accurate"):
         times = re.findall(rf"^  {row} +([\d.]+) ms", printed, re.MULTILINE)
@@ -17,6 +17,6 @@ def test_step_time_reports_every_row(comfy, capsys):
 
 
 def test_call_time_reports_each_shape(comfy, capsys):
-    call_time.run(Host(tiny=True), shapes.select(["1x2x64x64", "1x2x96x32x40"]))
+    call_time.run(Host(comfy, tiny=True), shapes.select(["1x2x64x64", "1x2x96x32x40"]))
     assert len(re.findall(r"stock +[\d.]+ ms, through the node [\d.]+x", capsys.readouterr().out)) == 2
     assert comfy.last_event("summary")["int8_calls"] > 2

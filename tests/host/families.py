@@ -127,10 +127,7 @@ def workload(name):
     host_class, settings, latent, tokens, width, extras = FAMILIES[name]
     if not hasattr(supported_models, host_class):
         pytest.skip(f"this ComfyUI has no {host_class}")
-    config, cpu = getattr(supported_models, host_class)(dict(settings)), torch.device("cpu")
-    config.set_inference_dtype(torch.float32, None)
-    model = config.get_model({}, device=cpu)
-    models.fill(model.diffusion_model)
+    model, cpu = models.build_family(host_class, settings), torch.device("cpu")
     for key, weight in model.diffusion_model.named_parameters():
         if name == "krea2" and key.endswith((".scale", "mod.lin")):  # it adds 1 to these; left at 1, it is chaotic
             weight.data.zero_()

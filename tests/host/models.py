@@ -44,14 +44,19 @@ class Workload:
 
 
 def build(name, device="cpu", dtype=torch.float32, **settings):
-    """ComfyUI's model object, made and filled on `device`."""
     import comfy.ldm.flux.model
-    import comfy.supported_models
 
     family, defaults = CONFIGS[name]
     if name == "flux" and "txt_ids_dims" in comfy.ldm.flux.model.FluxParams.__annotations__:
         defaults = {**defaults, "txt_ids_dims": []}
-    config = getattr(comfy.supported_models, family)({**defaults, **settings})
+    return build_family(family, {**defaults, **settings}, device, dtype)
+
+
+def build_family(family, settings, device="cpu", dtype=torch.float32):
+    """ComfyUI's model object for the class of that name, made and filled on `device`."""
+    import comfy.supported_models
+
+    config = getattr(comfy.supported_models, family)(dict(settings))
     config.set_inference_dtype(dtype, None)
     model = config.get_model({}, device=torch.device(device))
     fill(model.diffusion_model, device)
