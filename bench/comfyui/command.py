@@ -1,4 +1,4 @@
-"""Times the INT8 Attention node in ComfyUI, on Flux and Wan at real width and token count with random weights."""
+"""Times the INT8 Attention node in ComfyUI."""
 
 import argparse
 import os
@@ -9,7 +9,12 @@ import torch
 from host import comfyui
 
 from .. import shapes
-from . import call_time, step_time
+from ..quality import weights
+from ..quality.command import TRAINED
+from ..quality.model import SmallWan
+from ..quality.video import Grid
+from ..terminal import count
+from . import call_time, step_time, two_samplers
 from .host import Host
 
 
@@ -23,6 +28,9 @@ def main() -> None:
     steps.add_argument("--no-flash", action="store_true", help="probe without FlashAttention-2, as on Windows")
     calls = commands.add_parser("calls", help="single calls through ComfyUI's hook")
     calls.add_argument("shapes", nargs="*", default=["image"])
+    sparse = commands.add_parser("two-samplers", help="sparsity on 4 steps in two samplers, on a trained model")
+    sparse.add_argument("--weights", type=Path, default=TRAINED[SmallWan.name], help="of the quality command's wan")
+    sparse.add_argument("--grid", nargs=3, type=count, metavar=("FRAMES", "ROWS", "COLUMNS"), help="in tokens")
     options = parser.parse_args()
     if options.comfyui:
         os.environ["COMFYUI_PATH"] = str(options.comfyui)
@@ -32,8 +40,11 @@ def main() -> None:
         parser.error("needs a GPU, or --tiny")
     try:
         selected = shapes.select(options.shapes) if options.command == "calls" else []
-    except ValueError as error:
+        trained = weights.load(options.weights) if options.command == "two-samplers" else None
+    except (ValueError, OSError) as error:
         parser.error(str(error))
+    if trained and not isinstance(trained, SmallWan):
+        parser.error(f"{options.weights} holds the {trained.name} model, and ComfyUI can only run {SmallWan.name}")
     with tempfile.TemporaryDirectory() as base:
         host = Host(comfyui.load(base), options.tiny)
         import comfy.utils
@@ -42,8 +53,10 @@ def main() -> None:
         print(torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU", "torch", torch.__version__)
         if options.command == "calls":
             call_time.run(host, selected)
-            return
-        if options.no_flash:
-            host.probe_without_flash()
-        for name in [options.model] if options.model else step_time.PLANS:
-            step_time.run(host, name)
+        elif isinstance(trained, SmallWan):
+            two_samplers.run(host, trained, options.grid and Grid(*options.grid))
+        else:
+            if options.no_flash:
+                host.probe_without_flash()
+            for name in [options.model] if options.model else step_time.PLANS:
+                step_time.run(host, name)

@@ -1,9 +1,14 @@
 """ComfyUI in this process with the pack, and its Flux and Wan with random weights. Both come from tests/host."""
 
+import contextlib
+import gc
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from host import models
+
+from ..meters import Stopwatch
 
 # The latent's shape, the prompt's tokens and width; and the settings.
 TINY = {
@@ -26,6 +31,10 @@ class Host:
     def int8(self, model: Any, **widgets: Any) -> Any:
         return self.patched("Int8Attention", model, engine="reference" if self.tiny else "auto", **widgets)
 
+    def summary(self) -> dict[str, Any]:
+        """What the node said after the latest sampler."""
+        return self._comfyui.last_event("summary")
+
     def probe_without_flash(self) -> None:
         self._comfyui.module("kernel.policy.probe").BACKENDS.remove(torch.nn.attention.SDPBackend.FLASH_ATTENTION)
 
@@ -36,3 +45,25 @@ class Host:
 def tiny_workload(name: str) -> Any:
     sizes, settings = TINY[name]
     return models.workload(name, sizes, **settings)
+
+
+def timed(model: Any, watch: Stopwatch) -> Any:
+    """A clone that runs `watch` from a sampler's first step to the end of its last, without the model's loading."""
+
+    def around(executor: Any, *args: Any, **kwargs: Any) -> Any:
+        with watch:
+            return executor(*args, **kwargs)
+
+    clone = model.clone()
+    clone.add_wrapper_with_key("sampler_sample", "benchmark", around)
+    return clone
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """A full collection takes longer than all that is measured here."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()

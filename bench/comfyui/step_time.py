@@ -3,12 +3,11 @@
 The models have few blocks. The guard's cost and the run's time both grow with their number, so its share holds.
 """
 
-import gc
 import statistics
 from typing import Any, NamedTuple
 
 from ..meters import Stopwatch
-from .host import Host
+from .host import Host, timed, without_collection
 
 
 class Plan(NamedTuple):
@@ -37,8 +36,8 @@ def run(host: Host, name: str) -> None:
     for steps, pairs in plan.pairs.items():
         print(f"  guard, {steps} steps: {extra_time(host, work, host.int8(work.model), models['fast'], steps, pairs)}")
     if name == "flux":
-        timed = host.patched("Int8StepTimer", work.model)
-        print(f"  timer: {extra_time(host, work, timed, work.model, TIMED_STEPS, 2 if host.tiny else TIMER_PAIRS)}")
+        watched = host.patched("Int8StepTimer", work.model)
+        print(f"  timer: {extra_time(host, work, watched, work.model, TIMED_STEPS, 2 if host.tiny else TIMER_PAIRS)}")
 
 
 def contenders(host: Host, model: Any) -> dict[str, Any]:
@@ -55,19 +54,9 @@ def contenders(host: Host, model: Any) -> dict[str, Any]:
 
 
 def run_ms(host: Host, work: Any, model: Any, steps: int) -> float:
-    """From the sampler's first step to the end of its last, without the loading of the model."""
-    watch, clone = Stopwatch(host.device), model.clone()
-
-    def timed(executor: Any, *args: Any, **kwargs: Any) -> Any:
-        with watch:
-            return executor(*args, **kwargs)
-
-    clone.add_wrapper_with_key("sampler_sample", "benchmark", timed)
-    gc.disable()  # a full collection takes longer than all that is measured here
-    try:
-        work.sample(clone, steps)
-    finally:
-        gc.enable()
+    watch = Stopwatch(host.device)
+    with without_collection():
+        work.sample(timed(model, watch), steps)
     return watch.total_ms()
 
 

@@ -20,6 +20,10 @@ SHIFT = 5.0
 CHECKED_ROWS = 4096
 
 
+def psnr(videos: Tensor, stock: Tensor) -> list[float]:
+    return (-10 * (videos - stock).square().flatten(1).mean(1).log10()).clamp(max=MAX_PSNR).tolist()
+
+
 @dataclass
 class _Leg:
     """Some steps of one batch: where they ended, and what was measured on the way."""
@@ -67,7 +71,6 @@ class Judge:
         videos = torch.cat([self._model.decode(leg.latent) for leg in late])
         if self._stock_videos is None:
             self._stock_videos = videos
-        psnr = -10 * (videos - self._stock_videos).square().flatten(1).mean(1).log10()
         worst, typical, gains = torch.stack([reading for leg in late for reading in leg.readings], 1)
         densities = [density for leg in early + late for density in leg.densities]
         return Figures(
@@ -77,7 +80,7 @@ class Judge:
             worst_head_l2=worst.max().item(),
             gain=gains.square().mean().sqrt().item(),
             density=torch.stack(densities).mean().item() if densities else None,
-            psnr=psnr.clamp(max=MAX_PSNR).tolist(),
+            psnr=psnr(videos, self._stock_videos),
         )
 
     def _early_leg(self, entrant: Entrant, seeds: tuple[int, ...]) -> _Leg:

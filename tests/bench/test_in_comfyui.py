@@ -1,8 +1,22 @@
 import re
 
+import pytest
+import torch
+
 from int8_attention.bench import shapes
-from int8_attention.bench.comfyui import call_time, step_time
+from int8_attention.bench.comfyui import call_time, step_time, two_samplers
 from int8_attention.bench.comfyui.host import Host
+from int8_attention.bench.meters import Stopwatch
+from int8_attention.bench.quality.model import SmallWan
+from int8_attention.bench.quality.video import Grid
+
+
+@pytest.fixture(scope="module")
+def small_wan():
+    torch.manual_seed(0)
+    model = SmallWan().requires_grad_(False)
+    model.to_pixels.normal_(std=0.03)
+    return model
 
 
 def test_step_time_reports_every_row(comfy, capsys):
@@ -20,3 +34,24 @@ def test_call_time_reports_each_shape(comfy, capsys):
     call_time.run(Host(comfy, tiny=True), shapes.select(["1x2x64x64", "1x2x96x32x40"]))
     assert len(re.findall(r"stock +[\d.]+ ms, through the node [\d.]+x", capsys.readouterr().out)) == 2
     assert comfy.last_event("summary")["int8_calls"] > 2
+
+
+def test_two_samplers_in_comfyui_make_the_small_models_own_video(comfy, small_wan):
+    def attend(q, k, v, _layer):
+        return torch.nn.functional.scaled_dot_product_attention(q.float(), k.float(), v.float())
+
+    host, grid = Host(comfy, tiny=True), Grid(2, 2, 3)
+    work = two_samplers.as_workload(small_wan, grid, 1, torch.float32)
+    latent, _ = two_samplers.sample(host, work, [work.model] * 2, Stopwatch(host.device))
+    expected, sigmas = grid.noise(0)[None], torch.tensor([1, 15 / 16, 5 / 6, 5 / 8, 0])
+    for step in range(4):
+        expected = expected + (sigmas[step + 1] - sigmas[step]) * small_wan(expected, sigmas[step : step + 1], attend)
+    assert torch.dist(work.model.model.process_latent_in(latent), expected) < 0.005 * expected.norm()
+
+
+def test_two_samplers_say_whether_the_node_was_sparse(comfy, small_wan, capsys, monkeypatch):
+    monkeypatch.setattr(two_samplers, "SPARSITIES", ("off", "balanced"))
+    two_samplers.run(Host(comfy, tiny=True), small_wan, Grid(1, 2, 2))
+    printed = capsys.readouterr().out
+    assert re.search(r"^  off .* 1.000x off +[\d.]+ dB, probed density none and none$", printed, re.MULTILINE)
+    assert re.search(r"^  balanced .* dB, probed density .* and \d+%$", printed, re.MULTILINE)
