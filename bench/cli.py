@@ -1,6 +1,8 @@
 """The `int8-attention` command."""
 
 import argparse
+import io
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,6 +13,8 @@ from .stored import OtherFormat
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Redirected on Windows, its code page may lack a path's letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(prog="int8-attention")
     commands = parser.add_subparsers(required=True, dest="command")
 

@@ -13,6 +13,7 @@ from .machine import describe_machine
 from .problem import DTYPES
 from .results import Results, passed
 from .runner import DEFAULT_ROUNDS, Benchmark
+from .saving import save_at_end, save_so_far
 from .sources import load_kernel
 from .terminal import INTERRUPTED, choose_card, clear_progress, count, show_progress
 from .trial import DeviceLost
@@ -36,15 +37,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    benchmark, fresh = _prepare(arguments)
+    benchmark, results = _prepare(arguments)
     folder = arguments.output or Path("benchmark-results", time.strftime("%Y%m%d-%H%M%S"))
-    results = output.open_folder(folder, fresh)
+    file = output.ResultsFile(folder, results)
     print(tables.heading(results), flush=True)
-    rows, stopped = [], 0
+    stopped = 0
     try:
         for row in benchmark.run(results, show_progress):
-            output.save(results, folder)
-            rows.append(row)
+            save_so_far(file.save)
             clear_progress()
             print("\n" + tables.plain(tables.shape_table(row, results.baseline, tables.TERMINAL)), flush=True)
     except KeyboardInterrupt:
@@ -54,11 +54,11 @@ def run(arguments: argparse.Namespace) -> int:
         stopped = 1
         results.notes.append(f"{error}. CUDA cannot go on in this process: run the other shapes again without it.")
     clear_progress()
-    output.save(results, folder)
-    for table in tables.overview(results):
+    save_at_end(file.save, file.path, results.to_json())
+    for table in tables.overview(file.results):
         print("\n" + tables.plain(table))
-    print("", *tables.notes(results), output.render(results, folder), sep="\n")
-    code = stopped or int(not passed(rows))
+    print("", *tables.notes(file.results), output.render(file.results, folder), sep="\n")
+    code = stopped or int(not passed(results.rows))
     print({0: "PASS", INTERRUPTED: "INTERRUPTED"}.get(code, "FAIL"))
     return code
 

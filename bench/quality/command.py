@@ -1,6 +1,7 @@
 """`int8-attention quality`: from arguments to a table, a figure and an exit code."""
 
 import argparse
+import functools
 import hashlib
 import time
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 from ... import kernel
 from .. import peers, tables
 from ..machine import describe_machine
-from ..output import replace_text
+from ..saving import replace_text, save_at_end, save_so_far
 from ..terminal import INTERRUPTED, choose_card, clear_progress, count, show_progress
 from ..trial import DeviceLost
 from . import entrants
@@ -144,11 +145,12 @@ def _train(name: str, seconds: int, device: torch.device) -> VideoModel:
 
 def _judge_all(judge: Judge, field: list[entrants.Entrant], scores: Scores, folder: Path) -> int:
     """Returns an exit code if the run was cut short, else 0."""
+    save = functools.partial(replace_text, folder / SCORES_FILE, scores.to_json)
     try:
         for index, entrant in enumerate(field):
             show_progress(index / len(field), entrant.name)
             scores.rows.append(judge.score(entrant))
-            replace_text(folder / SCORES_FILE, scores.to_json())
+            save_so_far(save)
     except KeyboardInterrupt:
         return INTERRUPTED
     except DeviceLost as error:
@@ -156,4 +158,6 @@ def _judge_all(judge: Judge, field: list[entrants.Entrant], scores: Scores, fold
         return 1
     finally:
         clear_progress()
+        if scores.rows:
+            save_at_end(save, folder / SCORES_FILE, scores.to_json())
     return 0

@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -70,6 +71,72 @@ def test_a_second_run_adds_to_the_folder(benchmark, tmp_path):
     benchmark(SMALL)
     benchmark(LARGER)
     assert [row.shape.name for row in stored(tmp_path).rows] == [SMALL, LARGER]
+
+
+@pytest.fixture
+def during_larger(monkeypatch):
+    """Has an action run once, when the benchmark has reached LARGER."""
+    reference, actions = kernel.reference_attention, []
+
+    def attention(q, *rest, **options):
+        if q.shape[2] == 96 and actions:
+            actions.pop()()
+        return reference(q, *rest, **options)
+
+    monkeypatch.setattr(kernel, "reference_attention", attention)
+    return actions.append
+
+
+@pytest.fixture
+def hold_open(monkeypatch):
+    """Opens a file as a viewer would. Elsewhere than on Windows, its refusal to replace that file is imitated."""
+    replace, held = Path.replace, {}
+
+    def refusing(source, target):
+        if target in held and not held[target].closed:
+            raise PermissionError("Access is denied")
+        return replace(source, target)
+
+    if sys.platform != "win32":
+        monkeypatch.setattr(Path, "replace", refusing)
+    return lambda path: held.setdefault(path, path.open())
+
+
+def names(results):
+    return [row.shape.name for row in results.rows]
+
+
+def test_two_runs_at_once_keep_each_others_rows(benchmark, during_larger, tmp_path):
+    during_larger(lambda: benchmark("1x1x32x32"))
+    benchmark(SMALL, LARGER)
+    assert names(stored(tmp_path)) == [SMALL, "1x1x32x32", LARGER]
+    assert "1x1x32x32" in (tmp_path / "report.md").read_text()
+
+
+def test_a_file_that_was_open_for_a_while_catches_up(benchmark, during_larger, hold_open, tmp_path):
+    benchmark("1x1x32x32")
+    during_larger(hold_open(tmp_path / "results.json").close)
+    assert benchmark(SMALL, LARGER) == 0
+    assert names(stored(tmp_path)) == ["1x1x32x32", SMALL, LARGER]
+    assert [path.name for path in tmp_path.glob("results*")] == ["results.json"]
+
+
+@pytest.mark.parametrize("held", ["results.json", "results.json.lock"])
+def test_a_file_that_stays_in_use_gets_another_beside_it(benchmark, hold_open, tmp_path, capsys, held):
+    benchmark(SMALL)
+    (tmp_path / held).touch()
+    with hold_open(tmp_path / held):
+        assert benchmark(LARGER) == 0
+    (spare,) = tmp_path.glob("results-*.json")
+    assert (names(stored(tmp_path)), names(output.read(spare))) == ([SMALL], [LARGER])
+    assert f"saved in {spare}" in capsys.readouterr().out and (tmp_path / held).exists()
+
+
+def test_a_path_outside_the_code_page_of_redirected_output(benchmark, tmp_path, monkeypatch):
+    benchmark(SMALL)
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    assert main(["report", str(tmp_path / "results.json"), "--output", str(tmp_path / "Łukasz")]) == 0
+    assert rb"\u0141ukasz" in sys.stdout.buffer.getvalue()
 
 
 def test_results_of_another_card_are_left_alone(benchmark, tmp_path, capsys):
