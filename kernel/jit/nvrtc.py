@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import sys
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -23,10 +25,17 @@ class Compiled:
 class Nvrtc:
     def __init__(self, path: str | Path) -> None:
         self.path = str(path)
-        # NVRTC opens its builtins by bare name, which only works once they are loaded.
-        for builtins in builtins_beside(Path(path)):
-            ctypes.CDLL(str(builtins))
         self._library = ctypes.CDLL(self.path)
+        if sys.platform == "win32" and not Path(path).is_absolute():
+            file = ctypes.create_unicode_buffer(2**15)
+            ctypes.windll.kernel32.GetModuleFileNameW(ctypes.c_void_p(self._library._handle), file, len(file))
+            self.path = file.value
+        # NVRTC opens its builtins by bare name, which only works once they are loaded.
+        for builtins in builtins_beside(Path(self.path)):
+            ctypes.CDLL(str(builtins))
+        # On Windows a process outlives a crash in NVRTC, and any other thread that is in there then waits for ever.
+        self._turn = threading.Lock() if sys.platform == "win32" else contextlib.nullcontext()
+        self._crash: OSError | None = None
         self._library.nvrtcGetErrorString.restype = ctypes.c_char_p
         major, minor, count = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
         self._call("nvrtcVersion", ctypes.byref(major), ctypes.byref(minor))
@@ -38,14 +47,25 @@ class Nvrtc:
 
     def compile(self, name: str, sources: Mapping[str, str], architecture: str, options: Sequence[str]) -> Compiled:
         """Compile `sources[name]`, which may include the other sources."""
+        with self._turn:
+            if self._crash is None:
+                try:
+                    return self._compile(name, sources, architecture, options)
+                except OSError as crash:
+                    self._crash = crash
+        advice = "update the NVIDIA driver and start again"
+        raise JitError(f"NVRTC at {self.path} crashed ({self._crash}); {advice}") from self._crash
+
+    def _compile(self, name: str, sources: Mapping[str, str], architecture: str, options: Sequence[str]) -> Compiled:
         program = ctypes.c_void_p()
         texts, names = _strings(sources.values()), _strings(sources)
         self._call(
             "nvrtcCreateProgram", ctypes.byref(program), sources[name].encode(), name.encode(), len(names), texts, names
         )
+        arguments = _strings([f"--gpu-architecture={architecture}", *options])
+        # Outside the `try`, since a program that crashed cannot be destroyed.
+        failed = self._library.nvrtcCompileProgram(program, len(arguments), arguments)
         try:
-            arguments = _strings([f"--gpu-architecture={architecture}", *options])
-            failed = self._library.nvrtcCompileProgram(program, len(arguments), arguments)
             log = self._read(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
             if failed:
                 raise JitError(f"NVRTC at {self.path} could not compile {name} for {architecture}:\n{log}")
@@ -74,7 +94,11 @@ def builtins_beside(library: Path) -> list[Path]:
 
 
 def candidates(torch_folder: Path, cuda_major: int, windows: bool) -> list[str]:
-    """Where to look, best first: torch's own folder, NVIDIA's wheels beside it, then the system's search path."""
+    """Where to look, best first: torch's own folder, NVIDIA's wheels beside it, then the bare name.
+
+    Linux looks for that on the library path. Windows looks beside Python and in the folders that torch has added,
+    such as conda's, and never on PATH.
+    """
     name = f"nvrtc64_{cuda_major}0_0.dll" if windows else f"libnvrtc.so.{cuda_major}"
     wheels = [torch_folder.parent / "nvidia" / package for package in (f"cu{cuda_major}", "cuda_nvrtc")]
     folders = [torch_folder / "lib", *(wheel / below for wheel in wheels for below in ("lib", "bin", "bin/x86_64"))]

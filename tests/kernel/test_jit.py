@@ -1,5 +1,8 @@
+import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +12,7 @@ from int8_attention.kernel.jit import cache, nvrtc
 from int8_attention.kernel.jit.errors import JitError
 
 SOURCES = {"a.cu": "source", "b.cuh": "header"}
+NVRTC_SET_UP = ("Version", "GetNumSupportedArchs", "GetSupportedArchs", "CreateProgram")
 
 
 class CountingCompiler:
@@ -118,6 +122,31 @@ def test_no_nvrtc_says_what_to_do(monkeypatch, cuda, message):
     monkeypatch.setattr(torch.version, "cuda", cuda)
     with pytest.raises(JitError, match=message):
         nvrtc.find_nvrtc.__wrapped__()
+
+
+@pytest.mark.skipif(sys.platform != "win32" or "NVRTC_12_PATH" not in os.environ, reason="needs NVRTC 12 on Windows")
+def test_a_library_found_by_its_bare_name_finds_its_builtins():
+    library = Path(os.environ["NVRTC_12_PATH"])
+    with os.add_dll_directory(library.parent):  # as torch does for a conda environment
+        compiler = nvrtc.Nvrtc(library.name)
+    assert Path(compiler.path) == library
+    assert compiler.compile("a.cu", {"a.cu": "__global__ void a() {}"}, "sm_89", ()).image.startswith(b"\x7fELF")
+
+
+def test_after_a_crash_on_windows_no_thread_enters_nvrtc_again(tmp_path):
+    library = mock.Mock(**{f"nvrtc{name}.return_value": 0 for name in NVRTC_SET_UP})
+    with mock.patch("ctypes.CDLL", return_value=library), mock.patch("sys.platform", "win32"):
+        compiler = nvrtc.Nvrtc(tmp_path / "nvrtc64_130_0.dll")
+
+    def crash(*_):
+        assert compiler._turn.locked()
+        raise OSError("exception: access violation")
+
+    library.nvrtcCompileProgram.side_effect = crash
+    for _ in range(2):
+        with pytest.raises(JitError, match=r"crashed \(exception: access violation\); update the NVIDIA driver"):
+            compiler.compile("a.cu", SOURCES, "sm_89", ())
+    assert (library.nvrtcCompileProgram.call_count, library.nvrtcDestroyProgram.call_count) == (1, 0)
 
 
 def test_a_tilde_in_the_cache_folder_means_home(monkeypatch):
