@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import unicodedata
 import uuid
 from pathlib import Path
@@ -10,6 +11,7 @@ from .profile import MAX_BYTES, Profile
 
 FOLDER = "int8_profiles"
 MAX_NAME_BYTES = 240  # 80 letters of most scripts, and room for the number within a file system's 255
+MAX_PATH = 259 if sys.platform == "win32" else 4095  # in UTF-16 units, unless long paths were turned on
 FORBIDDEN = re.compile(r'[<>:"/\\|?*\x00-\x1f\x7f\ud800-\udfff]')
 # Windows takes a name for a device if the part before its first dot is one of these.
 DEVICE = re.compile(r"(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[0-9\u00b9\u00b2\u00b3]) *\.", re.IGNORECASE)
@@ -51,6 +53,8 @@ def save(profile: Profile, root: Path, name: str) -> Path:
 
 def _claim(folder: Path, stem: str) -> Path:
     """Makes an empty file with the first free number, in one step, since another ComfyUI may share the folder."""
+    while len(stem) > 1 and _units(folder.absolute() / f"{stem}_00001.json") > MAX_PATH:
+        stem = stem[:-1]  # rather than lose a calibration
     number = 1
     while True:
         path = folder / f"{stem}_{number:05}.json"
@@ -59,6 +63,10 @@ def _claim(folder: Path, stem: str) -> Path:
             return path
         except FileExistsError:
             number += 1
+
+
+def _units(path: Path) -> int:
+    return len(str(path).encode("utf-16-le", "surrogatepass")) // 2
 
 
 def files(roots: dict[str, Path]) -> dict[str, Path]:

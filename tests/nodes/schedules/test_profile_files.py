@@ -33,6 +33,13 @@ def test_version_1_is_read_whole():
     assert parse_schedule(PROFILE.to_json()) == PROFILE
 
 
+@pytest.mark.parametrize(("letter", "fitting"), [("a", 40), ("模", 40), ("🎬", 20)])
+def test_a_name_is_cut_to_fit_windows_longest_path(tmp_path, monkeypatch, letter, fitting):
+    monkeypatch.setattr(store, "MAX_PATH", len(str(tmp_path / store.FOLDER / "_00001.json")) + 40)
+    saved = [store.save(PROFILE, tmp_path, letter * 60).name for _ in range(2)]
+    assert saved == [f"{letter * fitting}_0000{number}.json" for number in (1, 2)]
+
+
 def test_version_2_adds_weights_and_gains():
     stored = json.loads(VERSION_1) | {"version": 2, "weights": ["0badf00d"]}
     for level in stored["levels"]:
