@@ -25,8 +25,8 @@ TINY_GRID = Grid(2, 3, 4)
 
 def run(host: Host, trained: SmallWan, grid: Grid | None = None) -> None:
     grid = grid or (TINY_GRID if host.tiny else WAN_480P)
-    videos, rounds = (1, 1) if host.tiny else (trained.seeds_per_batch, ROUNDS)
-    work = as_workload(trained, grid, videos, torch.float32 if host.device.type == "cpu" else torch.float16)
+    videos, words, rounds = (1, 16, 1) if host.tiny else (trained.seeds_per_batch, 512, ROUNDS)
+    work = as_workload(trained, grid, videos, words, torch.float32 if host.device.type == "cpu" else torch.float16)
     stages = {"stock": [work.model] * 2}
     for name in SPARSITIES:
         stages[name] = [host.int8(work.model, sparsity=name) for _ in range(2)]
@@ -53,11 +53,11 @@ def run(host: Host, trained: SmallWan, grid: Grid | None = None) -> None:
         print(line)
 
 
-def as_workload(trained: SmallWan, grid: Grid, videos: int, dtype: torch.dtype) -> Any:
+def as_workload(trained: SmallWan, grid: Grid, videos: int, words: int, dtype: torch.dtype) -> Any:
     """ComfyUI's Wan with these weights. Its cross-attention runs, and adds nothing."""
     latent = (videos, CHANNELS, grid.frames, PATCH * grid.rows, PATCH * grid.columns)
     sizes = {"dim": WIDTH, "ffn_dim": HIDDEN, "num_heads": HEADS, "num_layers": LAYERS, "text_dim": 64}
-    work = models.workload("wan", (latent, 512, 64), dtype, **sizes)
+    work = models.workload("wan", (latent, words, 64), dtype, **sizes)
     network = work.model.model.diffusion_model
     for name, weight in trained.named_parameters():
         network.get_parameter(name).data.copy_(weight)
