@@ -21,6 +21,7 @@ jobs:
       # A published version can never be changed, so everything is checked first.
       - run: python .ci/check_release.py "$GITHUB_REF_NAME"
       - run: bash .ci/run --release
+      - run: bash .ci/windows
       - uses: Comfy-Org/publish-node-action@v1
         with:
           personal_access_token: ${{ secrets.REGISTRY_ACCESS_TOKEN }}
