@@ -18,6 +18,9 @@ spec.loader.exec_module(sys.modules["int8_attention"])
 from host import comfyui, models  # noqa: E402
 from host.fixtures import server, server_base  # noqa: E402, F401
 
+# They start browsers, servers, compilers or other processes. Run last, one of them would leave the other cores idle.
+SLOW_FIRST = ("web/", "kernel/test_compile", "delivery/", "nodes/sampling/test_attention_compiled")
+
 
 def pytest_addoption(parser):
     parser.addoption("--release", action="store_true", help="run the full matrices, and fail without ComfyUI")
@@ -29,6 +32,10 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
+    def rank(item):
+        return [not item.nodeid.startswith(f"tests/{start}") for start in SLOW_FIRST]
+
+    items.sort(key=rank)
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
