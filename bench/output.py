@@ -29,7 +29,8 @@ class ResultsFile:
         """The file as it was last read, and what this run has not yet saved there."""
         stored, own = self._stored, self._own
         lists = {name: getattr(stored, name) + getattr(own, name)[saved:] for name, saved in self._saved.items()}
-        return dataclasses.replace(stored, absent=stored.absent | own.absent, **lists)
+        # A card check's verdict does not cover the rows that are added here.
+        return dataclasses.replace(stored, absent=stored.absent | own.absent, verdict=None, **lists)
 
     def save(self) -> None:
         replace_text(self.path, self._merged_json)

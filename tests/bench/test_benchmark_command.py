@@ -1,3 +1,4 @@
+import dataclasses
 import io
 import json
 import subprocess
@@ -11,6 +12,7 @@ import torch
 from int8_attention import kernel
 from int8_attention.bench import output, sources
 from int8_attention.bench.cli import main
+from int8_attention.bench.results import Verdict
 
 SMALL, LARGER = "1x2x64x32", "1x2x96x32"
 
@@ -67,9 +69,12 @@ def test_finished_rows_survive_an_interrupt(benchmark, tmp_path, monkeypatch):
     assert SMALL in report and "interrupted" in report and LARGER not in report
 
 
-def test_a_second_run_adds_to_the_folder(benchmark, tmp_path):
+def test_a_second_run_adds_to_the_folder_and_outdates_its_verdict(benchmark, tmp_path):
     benchmark(SMALL)
+    judged = dataclasses.replace(stored(tmp_path), verdict=Verdict("faster", "INT8 is faster", []))
+    (tmp_path / "results.json").write_text(judged.to_json())
     benchmark(LARGER)
+    assert stored(tmp_path).verdict is None
     assert [row.shape.name for row in stored(tmp_path).rows] == [SMALL, LARGER]
 
 
