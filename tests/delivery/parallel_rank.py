@@ -24,6 +24,7 @@ CASES = {
     "ulysses on the default backend": ("wan", "ulysses_degree", "native", {}),
     "ulysses with a padding mask": ("qwen_image", "ulysses_degree", "int8", {}),
     "ring": ("wan", "ring_degree", "int8", {}),
+    "ring_anything": ("wan", "ring_anything", "int8", {}),
     "ring without enable": ("flux", "ring_degree", "int8", None),
     "ring with an exact block": ("flux", "ring_degree", "int8", {"exact_blocks": "0"}),
     "ring with a padding mask": ("qwen_image", "ring_degree", "int8", {}),
@@ -34,7 +35,7 @@ def distance(got, expected):
     return ((got.float() - expected.float()).norm() / expected.float().norm()).item()
 
 
-def run(device, model, degree, backend, keywords):
+def run(device, model, way, backend, keywords):
     """In float32, since a 16-bit model's own rounding would hide a wrong merge."""
     pipeline = getattr(tiny_pipelines, model)().to(device)
     denoisers = [part for name, part in pipeline.components.items() if name.startswith("transformer")]
@@ -47,10 +48,11 @@ def run(device, model, degree, backend, keywords):
     if keywords is not None:
         patch = int8.enable(pipeline, **engine, **keywords)
     single, single_calls = sample(), patch.int8_calls
-    config = ContextParallelConfig(**{degree: 2})
+    sharing = {"ring_degree": 2, way: True} if way == "ring_anything" else {way: 2}
+    config = ContextParallelConfig(**sharing)
     mesh = init_device_mesh("cpu", config.mesh_shape, mesh_dim_names=config.mesh_dim_names)
     for denoiser in denoisers:
-        denoiser.enable_parallelism(config=ContextParallelConfig(**{degree: 2}, mesh=mesh))
+        denoiser.enable_parallelism(config=ContextParallelConfig(**sharing, mesh=mesh))
     try:
         shared = sample()
     except ValueError as error:
@@ -74,9 +76,11 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.accelerator.device_count = lambda: 1  # diffusers divides by it
     if device != "cpu":
+        del CASES["ring_anything"]  # it also gathers lengths, by a collective that is not replaced here
         for name in ("all_gather_tensor", "all_to_all_single"):
             setattr(collectives, name, through_the_host(getattr(collectives, name)))
-    dist.init_process_group("gloo", (folder / "meeting").as_uri(), timedelta(seconds=90), world_size=2, rank=rank)
+    backend = "cpu:gloo" if device == "cpu" else "gloo"  # diffusers looks for "cpu" in it
+    dist.init_process_group(backend, (folder / "meeting").as_uri(), timedelta(seconds=90), world_size=2, rank=rank)
     results = {name: run(device, *case) for name, case in CASES.items()}
     (folder / f"{rank}.json").write_text(json.dumps(results))
     dist.destroy_process_group()

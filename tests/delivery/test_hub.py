@@ -41,7 +41,7 @@ def kernelized(device):
 def test_it_loads_beside_the_package_with_every_public_name(loaded, qkv):
     assert loaded is not kernel and not loaded.__name__.startswith("int8_attention.")
     assert {"attention", "int8_attention", "int8_attention_forward", "layers"} <= set(loaded.__all__)
-    assert all(hasattr(loaded, name) for name in loaded.__all__)
+    assert all(hasattr(loaded, name) for name in kernel.__all__) and not hasattr(loaded, "diffusers")
     assert torch.equal(loaded.reference_attention(*qkv), kernel.reference_attention(*qkv))
 
 

@@ -37,11 +37,14 @@ def ranks(device, tmp_path_factory):
         ("ulysses on the default backend", 4, []),
         ("ulysses with a padding mask", 4, []),
         ("ring", 6, []),  # each self-attention is two calls
+        ("ring_anything", 6, []),
         ("ring without enable", 8, []),
         ("ring with an exact block", 4, ["listed in exact_blocks"]),
     ],
 )
 def test_two_ranks_are_as_close_to_stock_as_one(ranks, device, case, calls, declined):
+    if device == "cuda" and case == "ring_anything":
+        pytest.skip("it is run on the CPU only")
     if device == "cuda" and case == "ring without enable":
         calls, declined = 0, ["float32 needs the guard, and max_error is 0"]
     for result in (rank[case] for rank in ranks):
