@@ -15,6 +15,8 @@ from .profiles import Int8LoadProfile, Int8SaveProfile
 from .sampling.backend import register_backend
 from .schedule import Int8Schedule
 from .step_timer import Int8StepTimer
+from .switch.handler import register_switch
+from .switch.node import Int8Switch
 from .timing_report import Int8TimingReport
 
 NODES: list[type[io.ComfyNode]] = [
@@ -29,6 +31,7 @@ NODES: list[type[io.ComfyNode]] = [
     Int8TimingReport,
     Int8Compare,
     Int8Benchmark,
+    Int8Switch,
 ]
 
 
@@ -37,4 +40,5 @@ class Int8AttentionExtension(ComfyExtension):
         # Not in on_load, which ComfyUI 0.3.64 never calls. ComfyUI keeps "__" folders out of reach of its web API.
         kernel.set_cache_directory(Path(folder_paths.get_user_directory()) / "__int8_attention")
         register_backend()
+        register_switch()
         return NODES

@@ -21,9 +21,14 @@ def with_lasting_panel(schema: io.Schema) -> io.Schema:
     return schema
 
 
+def running_server() -> Any:
+    """ComfyUI's server. Scripts that embed ComfyUI have none."""
+    return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
+
+
 def send(panel: str, node_id: str | None, payload: dict[str, Any]) -> None:
-    """Sends live data to a node's panel. Scripts that embed ComfyUI have no server to send it through."""
-    server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
+    """Sends live data to a node's panel."""
+    server = running_server()
     if server is None:
         return
     context = get_executing_context()

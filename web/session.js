@@ -3,6 +3,7 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { Ledger } from "./ledger.js";
+import { withSwitch } from "./switch/settings.js";
 
 const STORAGE_KEY = "int8_attention.results.1";
 
@@ -57,13 +58,14 @@ function watchQueue(changed) {
     const graphId = prompt.workflow?.id;
     const tab = [activeWorkflow, ...openWorkflows].find((each) => each?.activeState?.id === graphId) ?? activeWorkflow;
     const workflow = nameOf(tab, graphId);
+    const nodes = withSwitch(prompt.output);
     try {
       const response = await queuePrompt.call(this, number, prompt, ...rest);
-      if (response?.prompt_id) ledger.queued(response.prompt_id, workflow, prompt.output, refusals(response));
+      if (response?.prompt_id) ledger.queued(response.prompt_id, workflow, nodes, refusals(response));
       return response;
     } catch (error) {
       const id = newName();
-      ledger.queued(id, workflow, prompt.output, refusals(error?.response));
+      ledger.queued(id, workflow, nodes, refusals(error?.response));
       ledger.ended(id, "stopped");
       throw error;
     } finally {

@@ -45,7 +45,14 @@ def gated(model):
     return (clone,)
 
 
+def sample_pipe(pipe, family):
+    return (families.workload(family).sample(pipe["model"], steps=2),)
+
+
 NODE_CLASS_MAPPINGS = {
+    "StandInPipe": stand_in(("BASIC_PIPE",), lambda model: ({"model": model},), model="MODEL"),
+    "StandInPipeLoader": stand_in(("BASIC_PIPE",), lambda: ({"model": None},)),
+    "StandInPipeSampler": stand_in(("LATENT",), sample_pipe, pipe="BASIC_PIPE", family="STRING"),
     "StandInModel": stand_in(("MODEL",), lambda family: (families.workload(family).model,), family="STRING"),
     "StandInPrompt": stand_in(("CONDITIONING", "LATENT"), prompt, family="STRING"),
     "StandInAudio": stand_in(("LATENT",), lambda: ({"samples": torch.zeros(1, 8, 20, 16)},)),

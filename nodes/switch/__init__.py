@@ -1,0 +1,1 @@
+"""The setting that gives INT8 attention to every workflow."""

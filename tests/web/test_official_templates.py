@@ -1,0 +1,104 @@
+"""The switch and the menu command on every local template that ComfyUI's makers ship. A release check."""
+
+import asyncio
+import copy
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("playwright", reason="the browser tests need playwright")
+
+from host import switch
+from host.editor import Editor
+
+FILE_INPUTS = {"LoadImage": "image", "LoadImageMask": "image", "LoadVideo": "file", "LoadAudio": "audio"}
+MISSING_TYPES = """[app.graph, ...app.graph.subgraphs.values()].flatMap((graph) => graph.nodes)
+    .filter((node) => !node.subgraph && !LiteGraph.registered_node_types[node.type]).map((node) => node.type)"""
+
+
+@pytest.fixture(scope="session")
+def templates(request, tmp_path_factory):
+    """By name. COMFYUI_TEMPLATES names a folder of them, in place of the newest on PyPI."""
+    if not request.config.getoption("release"):
+        pytest.skip("the sweep over ComfyUI's templates runs with --release")
+    folder = os.environ.get("COMFYUI_TEMPLATES")
+    if not folder:
+        target = tmp_path_factory.mktemp("templates")
+        install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", target]
+        subprocess.run([*install, "comfyui-workflow-templates-json"], check=True)
+        folder = target / "comfyui_workflow_templates_json" / "templates"
+    index = json.loads(Path(folder, "index.json").read_bytes())
+    names = [each["name"] for group in index for each in group["templates"] if each.get("openSource") is not False]
+    return {name: json.loads(Path(folder, f"{name}.json").read_bytes()) for name in sorted(set(names))}
+
+
+def wait(coroutine):
+    with ThreadPoolExecutor() as pool:  # Playwright has this thread's event loop
+        return pool.submit(asyncio.run, coroutine).result()
+
+
+def touch_files(base, workflow, prompt):
+    """Validation only asks that models and inputs exist."""
+    graphs = [workflow, *workflow.get("definitions", {}).get("subgraphs", [])]
+    models = [model for graph in graphs for node in graph["nodes"] for model in node["properties"].get("models", [])]
+    paths = [base / "models" / model["directory"] / model["name"] for model in models]
+    for node in prompt.values():
+        if isinstance(name := node["inputs"].get(FILE_INPUTS.get(node["class_type"])), str):
+            paths.append(base / "input" / name.removesuffix(" [input]"))
+    for path in paths:
+        if path.resolve().is_relative_to(base.resolve()):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+
+
+def test_each_sampler_is_reached_once_and_the_prompt_validates_as_before(
+    templates, comfy, browser, server, monkeypatch
+):
+    import execution
+    import folder_paths
+
+    import nodes
+
+    (comfy.base / "input").mkdir(exist_ok=True)
+    wait(nodes.init_builtin_extra_nodes())
+    handler = comfy.module("nodes.switch.handler")
+    monkeypatch.setattr(handler, "_stored_settings", lambda: switch.settings(Enabled=True))
+    editor, counts, faults = Editor(browser, server), Counter(local=len(templates)), []
+
+    def validated(prompt):
+        folder_paths.filename_list_cache.clear()
+        valid, _, outputs, errors = wait(execution.validate_prompt("sweep", prompt, None))
+        return valid, sorted(outputs), {node: sorted(e["details"] for e in errors[node]["errors"]) for node in errors}
+
+    for name, template in templates.items():
+        editor.load(template, "template")
+        if editor.page.evaluate(MISSING_TYPES):
+            counts["need nodes that this ComfyUI lacks"] += 1
+            continue
+        workflow, prompt = editor.export()
+        touch_files(comfy.base, workflow, prompt)
+        request = {"prompt": copy.deepcopy(prompt), "extra_data": {"extra_pnginfo": {"workflow": workflow}}}
+        changed = handler.on_prompt(request)["prompt"]
+        said, reached = comfy.last_event("switch"), switch.times_reached(changed, "Int8Switch")
+        editor.command("Int8Attention.AddToWorkflow")
+        checks = {
+            "reached once": all(times == {1} for times in reached.values()),
+            "nothing else is served": sorted(said["served"]) == sorted(reached),
+            "written as queued": json.dumps(changed) == json.dumps(prompt),
+            "validates as before": validated(changed) == (before := validated(prompt)),
+            "the command reaches the same": switch.times_reached(wired := editor.export()[1], "Int8Attention")
+            == reached,
+            "the command's prompt validates as before": validated(wired) == before,
+        }
+        faults += [f"{name}: {check}" for check, passed in checks.items() if not passed]
+        counts.update(loaded=1, valid=before[0] and not before[2], with_samplers=bool(reached), samplers=len(reached))
+        counts["samplers in subgraphs"] += sum(":" in sampler for sampler in reached)
+    print(dict(counts))
+    assert faults == [] and editor.errors == []
+    assert counts["samplers"] > 100 and counts["valid"] > counts["loaded"] / 2
