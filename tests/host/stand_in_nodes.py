@@ -30,6 +30,11 @@ def prompt(family):
     return work.positive, work.latent
 
 
+def start(family):
+    work = families.workload(family)
+    return work.positive, work.negative, work.latent
+
+
 def gated(model):
     """Holds sampling at its third step for as long as the file "gate" is in the base folder."""
 
@@ -55,6 +60,10 @@ NODE_CLASS_MAPPINGS = {
     "StandInPipeSampler": stand_in(("LATENT",), sample_pipe, pipe="BASIC_PIPE", family="STRING"),
     "StandInModel": stand_in(("MODEL",), lambda family: (families.workload(family).model,), family="STRING"),
     "StandInPrompt": stand_in(("CONDITIONING", "LATENT"), prompt, family="STRING"),
+    "StandInStart": stand_in(("CONDITIONING", "CONDITIONING", "LATENT"), start, family="STRING"),
+    "StandInLatent": stand_in(("LATENT",), lambda family: (families.workload(family).latent,), family="STRING"),
+    "StandInSameModel": stand_in(("MODEL",), lambda value: (value,), value="MODEL"),
+    "StandInSameLatent": stand_in(("LATENT",), lambda value: (value,), value="LATENT"),
     "StandInAudio": stand_in(("LATENT",), lambda: ({"samples": torch.zeros(1, 8, 20, 16)},)),
     "StandInUpscale": stand_in(("LATENT",), upscale, samples="LATENT"),
     "StandInDecode": stand_in(("IMAGE",), decode, samples="LATENT"),

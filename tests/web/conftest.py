@@ -3,6 +3,7 @@ import json
 import pytest
 from host.comfyui import ROOT
 from host.server import serve
+from PIL import Image
 
 
 # While Playwright runs, this thread has an event loop, and asyncio.run fails in other modules' tests.
@@ -21,7 +22,9 @@ def browser():
 
 @pytest.fixture(scope="session", autouse=True)
 def model_files(server_base):
-    """Validation and the template browser only ask that a model file exists."""
+    """Validation and the template browser only ask that a model file exists. ComfyUI comes with the image."""
+    (server_base / "input").mkdir(exist_ok=True)
+    Image.new("RGB", (64, 64)).save(server_base / "input" / "example.png")
     for workflow in (ROOT / "workflows").glob("*.json"):
         for node in json.loads(workflow.read_text("utf-8"))["nodes"]:
             for model in node["properties"].get("models", []):

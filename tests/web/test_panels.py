@@ -326,8 +326,8 @@ def test_the_template_browser_lists_each_and_opens_it_readably(editor):
     for path in sorted((ROOT / "workflows").glob("*.json")):
         dialog.get_by_text(path.stem, exact=True).evaluate("title => title.scrollIntoView({block: 'end'})")
         expect(dialog.locator(f"img[alt={path.stem}]").first).to_have_js_property("naturalWidth", 512)
-    dialog.get_by_text("int8_ltx2").click()
-    expect(editor.page.get_by_role("heading", name="LTX-2 with INT8 attention")).to_be_in_viewport(ratio=0.9)
+    dialog.get_by_text("int8_ltx2_3_i2v").click()
+    expect(editor.page.get_by_role("heading", name="LTX-2.3 with INT8 attention")).to_be_in_viewport(ratio=0.9)
     editor.page.wait_for_timeout(500)  # time for the editor to fit the view after all
     assert editor.page.evaluate("app.canvas.ds.scale") == pytest.approx(0.8)
     assert "int8_template" not in editor.export()[0]["extra"]

@@ -13,22 +13,26 @@ from host.editor import Editor, expect
 WORKFLOWS = {path.stem: json.loads(path.read_text("utf-8")) for path in sorted((ROOT / "workflows").glob("*.json"))}
 FAMILIES = {
     **dict.fromkeys(["int8_against_stock", "int8_calibration", "int8_z_image_turbo"], "zimage"),
-    **dict.fromkeys(["int8_video_against_stock", "int8_wan_video", "int8_wan22_two_stages"], "wan_t2v"),
+    **dict.fromkeys(["int8_video_against_stock", "int8_wan_video"], "wan_t2v"),
     "int8_flux_dev": "kontext",
     "int8_flux2": "flux2",
-    "int8_ltx2": "ltx2",
-    "int8_minimax_h3": "h3",
-    "int8_qwen_image": "qwen",
+    "int8_ltx2_3_i2v": "ltx2",
+    "int8_minimax_h3_i2v": "h3",
+    "int8_qwen_image_edit": "qwen_edit",
     "int8_sdxl": "sdxl",
+    "int8_wan22_i2v": "wan22_i2v",
 }
 WITH_MODELS = [name for name in WORKFLOWS if name != "int8_check_your_card"]
 STAND_INS = {
     **dict.fromkeys(["UNETLoader", "CheckpointLoaderSimple"], "StandInModel"),
-    **dict.fromkeys(["CLIPTextEncode", "MiniMaxH3ImageToVideo"], "StandInPrompt"),
+    **dict.fromkeys(["CLIPTextEncode", "MiniMaxH3ImageToVideo", "TextEncodeQwenImageEditPlus"], "StandInPrompt"),
     **dict.fromkeys(["VAEDecode", "VAEDecodeTiled"], "StandInDecode"),
     "LTXVEmptyLatentAudio": "StandInAudio",
     "LTXVLatentUpsampler": "StandInUpscale",
+    "VAEEncode": "StandInLatent",
+    "WanImageToVideo": "StandInStart",
 }
+PASSED_ON = {"LoraLoaderModelOnly": "model", "LTXVImgToVideoInplace": "latent"}
 
 
 @pytest.fixture(scope="module")
@@ -48,8 +52,10 @@ def run_tiny(editor, name):
             kept = {"samples": inputs["samples"]} if "samples" in inputs else {"family": FAMILIES[name]}
             node.update(class_type=stand_in, inputs=kept)
             continue
+        if passed := PASSED_ON.get(node["class_type"]):
+            node.update(class_type=f"StandInSame{passed.title()}", inputs={"value": inputs[passed]})
+            continue
         inputs.update({key: smaller[key] for key in smaller.keys() & inputs if not isinstance(inputs[key], list)})
-        inputs.update({key: 1 for key in ("start_at_step", "end_at_step") if inputs.get(key) == 10})
         inputs.pop("audio", None)
         if node["_meta"]["title"] == "Steps":
             inputs["value"] = 3
