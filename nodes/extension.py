@@ -18,6 +18,7 @@ from .step_timer import Int8StepTimer
 from .switch.handler import register_switch
 from .switch.node import Int8Switch
 from .timing_report import Int8TimingReport
+from .wan_wrapper.node import Int8WanVideoWrapper
 
 NODES: list[type[io.ComfyNode]] = [
     Int8Attention,
@@ -31,6 +32,7 @@ NODES: list[type[io.ComfyNode]] = [
     Int8TimingReport,
     Int8Compare,
     Int8Benchmark,
+    Int8WanVideoWrapper,
     Int8Switch,
 ]
 

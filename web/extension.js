@@ -26,6 +26,7 @@ const VIEWS = {
   Int8Schedule: schedule,
   Int8StepTimer: steps,
   Int8TimingReport: report,
+  Int8WanVideoWrapper: summary,
 };
 // No event for a change of tab, an undo or entering a subgraph is common to all front ends, so the page is looked at.
 const REFRESH_MS = 150;

@@ -11,7 +11,7 @@ from comfy_execution.validation import validate_node_input
 
 from nodes import NODE_CLASS_MAPPINGS  # ComfyUI's nodes.py
 
-MODELS = {"MODEL"}
+MODELS = {"MODEL", "WANVIDEOMODEL"}
 WILDCARDS = {"*", "COMFY_MATCHTYPE_V3"}
 RESULTS = {"LATENT", "IMAGE", "AUDIO", "VIDEO"}
 # Any other type may hold a model, as guiders and other packs' pipes do.

@@ -6,7 +6,7 @@ from typing import Any
 
 from .graph import Graph, Link, may_hold_model
 
-OWN_NODES = {"Int8Attention"}
+OWN_NODES = {"Int8Attention", "Int8WanVideoWrapper"}
 MEASURING = {"Int8Compare", "Int8Calibrate", "Int8CalibrationResult"}
 OUT_OF_REACH = "its model does not arrive over a MODEL link, where the switch could reach it"
 

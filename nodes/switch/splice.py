@@ -5,7 +5,7 @@ from typing import Any
 from .graph import Link
 
 PREFIX = "int8_switch_"
-NODE_FOR = {"MODEL": "Int8Switch"}
+NODE_FOR = {"MODEL": "Int8Switch", "WANVIDEOMODEL": "Int8WanVideoWrapper"}
 
 
 class SplicedPrompt(dict[str, Any]):

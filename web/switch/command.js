@@ -5,7 +5,7 @@ import { nodeInputs } from "./settings.js";
 
 export const COMMAND_LABEL = "Add INT8 Attention to this workflow";
 const COMMAND = "Int8Attention.AddToWorkflow";
-const NODE_FOR = { MODEL: "Int8Attention" };
+const NODE_FOR = { MODEL: "Int8Attention", WANVIDEOMODEL: "Int8WanVideoWrapper" };
 const DECIDING = [...Object.values(NODE_FOR), "Int8Calibrate", "Int8CalibrateModel", "Int8Compare"];
 const GAP = 40; // also clears a node's title, which stands above its position
 
@@ -27,7 +27,7 @@ const decides = (node) =>
 function usesModel(node) {
   const gives = (pattern) => node.outputs.some(({ type }) => pattern.test(type));
   if (!node.comfyClass || node.subgraph || /^(Int8|AddNoise)|Train/.test(node.type)) return false;
-  if (gives(/^GUIDER$|PIPE|TUPLE/)) return true;
+  if (gives(/^GUIDER$|^SAMPLER_ARGS$|PIPE|TUPLE/)) return true;
   const samples = node.type.includes("Sampler") || node.widgets?.some(({ name }) => name === "steps");
   return gives(/^(LATENT|IMAGE|AUDIO|VIDEO)$/) && (samples || !gives(/^MODEL$/));
 }

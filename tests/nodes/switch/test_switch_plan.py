@@ -34,6 +34,9 @@ OTHERS = {
     "Either": node_class((Anything("*"),), a=Anything("*"), b=Anything("*")),
     "ToPipe": node_class(("PIPE",), model="MODEL"),
     "FromPipe": node_class(("MODEL",), pipe="PIPE"),
+    "WanLoader": node_class(("WANVIDEOMODEL",)),
+    "WanText": node_class(("WANVIDEOTEXTEMBEDS",), model_to_offload="WANVIDEOMODEL"),
+    "WanSampler": node_class(("LATENT",), model="WANVIDEOMODEL", text_embeds="WANVIDEOTEXTEMBEDS"),
     "PipeLoader": node_class(("PIPE",)),
     "PipeSampler": node_class(("PIPE", "IMAGE"), pipe="PIPE"),
 }
@@ -87,6 +90,17 @@ def test_samplers_of_any_pack_are_reached_where_the_model_last_travels_alone(pla
     assert made.served == ["plain", "first", "second", "detailer", "efficient", "chosen", "piped", "again"]
     takers = ("plain", "guider", "detailer", "efficient", "chosen", "pipe")
     assert spliced(made) == {f"{name}.model" for name in takers} and len(made.links) == 6 and not made.left
+
+
+def test_wanvideowrappers_sampler_gets_the_node_for_its_model_type_unless_it_has_one(comfy, plan):
+    text = ("WanText", {"model_to_offload": ("wan", 0)})
+    queued = prompt(wan=("WanLoader", {}), text=text, sample=takes("WanSampler", "wan", text_embeds=("text", 0)))
+    made = plan(queued)
+    changed = comfy.module("nodes.switch.splice").SplicedPrompt(queued, made.links, {})
+    assert spliced(made) == {"sample.model"}
+    assert changed[changed["sample"]["inputs"]["model"][0]]["class_type"] == "Int8WanVideoWrapper"
+    own = prompt(wan=("WanLoader", {}), own=takes("Int8WanVideoWrapper", "wan"), sample=takes("WanSampler", "own"))
+    assert not plan(own).links
 
 
 def test_training_merging_saving_and_other_users_of_the_model_get_it_plain(plan):
