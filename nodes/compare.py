@@ -2,8 +2,25 @@ from typing import Any
 
 from comfy_api.latest import io, ui
 
-from .comparison.compare import compare
+from .comparison.compare import Comparison, compare
+from .comparison.visibility import AS_GOOD, Visibility
 from .host import CATEGORY
+
+DifferenceLink = io.Custom("INT8_DIFFERENCE")
+
+
+def figures(result: Comparison) -> tuple[list[list[str]], str]:
+    """The panel's figures, and what they mean."""
+    if result.visibility is Visibility.IDENTICAL:
+        return [], ""
+    rows, psnr = result.rows(), "PSNR is higher when they are closer: 6 dB more is half the difference."
+    if result.ssim is None:
+        return rows, psnr
+    for row, value in zip(rows, (result.difference.mean, result.difference.maximum), strict=False):
+        row[1] = (
+            f"{255 * value:.{1 if 255 * value >= 1 else 2}f} of 255" if 255 * value >= 0.01 else "under 0.01 of 255"
+        )
+    return rows, f"From black to white is 255. {psnr} SSIM is 1 for equal structure."
 
 
 class Int8Compare(io.ComfyNode):
@@ -35,6 +52,7 @@ class Int8Compare(io.ComfyNode):
                 io.Float.Output(display_name="max", tooltip="Largest absolute difference."),
                 io.Float.Output(display_name="psnr", tooltip="In dB. Infinite for identical inputs."),
                 io.Float.Output(display_name="ssim", tooltip="1 for identical images. Not a number for latents."),
+                DifferenceLink.Output(display_name="difference", tooltip="For the verdict of INT8 Timing Report."),
             ],
             is_output_node=True,
         )
@@ -42,27 +60,26 @@ class Int8Compare(io.ComfyNode):
     @classmethod
     def execute(cls, reference: Any, candidate: Any, amplify: float = 10.0) -> io.NodeOutput:
         result = compare(reference, candidate, amplify)
-        rows, frames, worst = result.rows(), len(result.picture), result.worst_frame()
-        caption = ""
-        if not result.frame_differences[worst]:
-            caption = "The pictures are identical, and the audio differs." if result.difference.maximum else ""
-        elif frames > 1:
-            caption = f"The frame that differs most ({worst + 1} of {frames})"
-        preview = ui.PreviewImage(result.picture[worst : worst + 1], cls=cls).as_dict()
+        seen, (rows, key) = result.visibility, figures(result)
+        preview = ui.PreviewImage(result.picture[result.worst][None], cls=cls).as_dict()
+        may_show = seen in (Visibility.DETAILS, Visibility.PLAIN, Visibility.LATENTS)
         panel = {
-            "title": "Difference" if result.difference.maximum else "Identical",
+            "title": seen.title,
+            "meaning": f"{seen.meaning} {AS_GOOD}" if may_show else seen.meaning,
             "rows": rows,
-            "caption": caption,
+            "key": key,
+            "caption": result.caption,
             "image": preview["images"][0],
             "aspect": result.picture.shape[2] / 3 / result.picture.shape[1],
             "labels": ["Reference", "Candidate", f"Difference x{amplify:g}"],
         }
         return io.NodeOutput(
             result.picture,
-            "\n".join(": ".join(row) for row in rows),
+            "\n".join([*map(": ".join, result.rows()), seen.sentence]),
             result.difference.mean,
             result.difference.maximum,
             result.difference.psnr,
             float("nan") if result.ssim is None else result.ssim,
+            seen,
             ui={**preview, "int8_compare": [panel]},
         )

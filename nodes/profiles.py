@@ -12,8 +12,7 @@ from .schedules import store
 from .schedules.profile import Profile
 from .schedules.schedule import Schedule, describe
 
-# An empty list would leave the widget without a value, and get ComfyUI's message in place of ours.
-NONE_YET = "(none saved yet)"
+SAVES = store.Saves()
 
 
 def _roots() -> dict[str, Path]:
@@ -52,13 +51,17 @@ class Int8SaveProfile(io.ComfyNode):
         return name is None or _refusal(lambda: store.file_stem(str(name)))  # None when it comes over a link
 
     @classmethod
+    def fingerprint_inputs(cls, **_: object) -> int:
+        return SAVES.count_lost()
+
+    @classmethod
     def execute(cls, schedule: Schedule | None = None, name: str = "profile") -> io.NodeOutput:
         if schedule is None:
             panel = {"saved": False, "title": "Nothing was saved", "text": "No calibration reached this node."}
             return io.NodeOutput("", ui={"int8_saved": [panel]})
         if not isinstance(schedule, Profile):
             raise ValueError("Connect a calibration's schedule. A typed list of scales is saved with the workflow.")
-        path = store.save(schedule, _roots()["output"], name)
+        path = SAVES.save(schedule, _roots()["output"], name)
         panel = {"saved": True, "title": path.name, "text": f"Saved in output/{store.FOLDER}"}
         ui = {"text": [f"Saved {store.FOLDER}/{path.name}"], "int8_saved": [panel]}
         return io.NodeOutput(schedule.to_json(), ui=ui)
@@ -75,7 +78,7 @@ class Int8LoadProfile(io.ComfyNode):
             inputs=[
                 io.Combo.Input(
                     "profile",
-                    options=list(store.files(_roots())) or [NONE_YET],
+                    options=list(store.files(_roots())) or [store.NONE_YET],
                     tooltip=f"A file in ComfyUI's output/{store.FOLDER} or input/{store.FOLDER} folder.",
                 )
             ],

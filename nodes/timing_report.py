@@ -3,6 +3,8 @@ from typing import Any
 from comfy_api.latest import io
 from comfy_execution.utils import get_executing_context
 
+from .compare import DifferenceLink
+from .comparison.visibility import Visibility
 from .host import CATEGORY
 from .provenance import checksum
 from .step_timer import Timing
@@ -17,7 +19,7 @@ class Int8TimingReport(io.ComfyNode):
             node_id="Int8TimingReport",
             display_name="INT8 Timing Report",
             category=CATEGORY,
-            description="Step times of the run that made a latent, and its speed-up over a baseline.",
+            description="Step times of the run that made a latent, and a verdict on it against a baseline.",
             inputs=[
                 io.Latent.Input("latent", tooltip="The timed sampler's output."),
                 # Optional, because bypassing the timer takes this link away.
@@ -27,6 +29,11 @@ class Int8TimingReport(io.ComfyNode):
                     "baseline_timing",
                     optional=True,
                     tooltip="From the baseline's timer. Leave it out if both samplers share one timer.",
+                ),
+                DifferenceLink.Input(
+                    "difference",
+                    optional=True,
+                    tooltip="From INT8 Compare on the two pictures. Decode the samplers' latents, not this node's.",
                 ),
             ],
             outputs=[
@@ -45,6 +52,7 @@ class Int8TimingReport(io.ComfyNode):
         timing: Timer | None = None,
         baseline_latent: dict[str, Any] | None = None,
         baseline_timing: Timer | None = None,
+        difference: Visibility | None = None,
     ) -> io.NodeOutput:
         context = get_executing_context()
         prompt_id = context.prompt_id if context else None
@@ -57,8 +65,8 @@ class Int8TimingReport(io.ComfyNode):
 
         runs = figures(timing, latent, "latent"), figures(baseline_timing or timing, baseline_latent, "baseline_latent")
         wants_baseline = bool(baseline_latent or baseline_timing)
-        report = Report(runs[0], runs[1], wants_baseline)
+        report = Report(runs[0], runs[1], wants_baseline, difference)
         # Next time ComfyUI may send this output again without asking us.
         run, baseline = (each and {**each, "replayed": True} for each in runs)
-        panel = {**report.panel(), "if_replayed": Report(run, baseline, wants_baseline).panel()}
+        panel = {**report.panel(), "if_replayed": Report(run, baseline, wants_baseline, difference).panel()}
         return io.NodeOutput(latent, report.text(), report.json(), ui={"int8_report": [panel]})

@@ -42,10 +42,13 @@ function idsByNode(graph, path = "", found = new Map()) {
   return found;
 }
 
+const inputsOf = ({ widgets, inputs }) =>
+  JSON.stringify([widgets.map((widget) => widget.value), inputs.map((input) => input.link)]);
+
 function refresh() {
   const workflow = shownWorkflow();
   for (const [node, ids] of idsByNode(rootGraph())) {
-    panels.get(node).show(ledger.view(workflow, ids, node.comfyClass));
+    panels.get(node).show(ledger.view(workflow, ids, node.comfyClass, () => inputsOf(node)));
     if (node.graph === app.canvas.graph) panels.get(node).takeOver(node.id);
   }
 }
@@ -64,6 +67,13 @@ app.registerExtension({
 
   nodeCreated(node) {
     const view = VIEWS[node.comfyClass];
-    if (view) panels.set(node, new Panel(node, view));
+    if (!view) return;
+    panels.set(node, new Panel(node, view));
+    if (app.configuringGraph) return; // undo and a change of tab build the same nodes anew
+    const { onAdded } = node;
+    node.onAdded = function (...parameters) {
+      ledger.added(shownWorkflow(), idsByNode(rootGraph()).get(node) ?? []);
+      return onAdded?.apply(this, parameters);
+    };
   },
 });

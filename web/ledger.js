@@ -28,10 +28,22 @@ function signatures(nodes) {
   return known;
 }
 
-function labelOf(prompt, latest, results) {
+// For each node, those that it feeds directly.
+function consumers(nodes) {
+  const found = {};
+  for (const [id, { inputs = {} }] of Object.entries(nodes))
+    for (const link of Object.values(inputs).filter(Array.isArray)) (found[link[0]] ??= []).push(id);
+  return found;
+}
+
+// `awaited` says that the node is a part of the latest prompt.
+function labelOf(prompt, latest, results, awaited) {
   const replayed = results.filter((result) => result.replayed).length;
   const watched = results.some((result) => result.live && !result.replayed);
   const stopped = prompt.status === "stopped";
+  if (prompt !== latest && awaited && latest.status === "running") return "Running, earlier result";
+  const isOld = prompt !== latest || replayed === results.length;
+  if (isOld && awaited && latest.interrupted) return "Cancelled, earlier result";
   if (prompt !== latest || prompt.restored) return stopped && watched ? "Earlier run, partial" : "Earlier run";
   if (replayed === results.length) return stopped ? "Earlier run" : "Replayed";
   if (watched && prompt.status !== "done") return stopped ? "Partial" : "Running";
@@ -48,6 +60,7 @@ export class Ledger {
   queued(id, workflow, nodes, errors) {
     const types = Object.fromEntries(Object.entries(nodes).map(([node, { class_type }]) => [node, class_type]));
     const prompt = Object.assign(this.#find(id), { workflow, types, signatures: signatures(nodes) });
+    prompt.consumers = consumers(nodes);
     Object.assign(prompt.errors, errors);
     this.#replay(prompt);
   }
@@ -84,6 +97,16 @@ export class Ledger {
     Object.assign(Object.assign(this.#find(id), { status }).errors, errors);
   }
 
+  interrupted(id) {
+    Object.assign(this.#find(id), { status: "stopped", interrupted: true });
+  }
+
+  // A new node can get the id of one that was removed, as after an undo. It has been in no prompt.
+  added(workflow, ids) {
+    for (const prompt of this.prompts.filter((each) => each.workflow === workflow))
+      for (const id of ids) delete prompt.types[id];
+  }
+
   running() {
     return this.prompts.filter((prompt) => prompt.status === "running");
   }
@@ -92,14 +115,16 @@ export class Ledger {
     for (const prompt of this.running()) prompt.status = "stopped";
   }
 
-  // What a node shows. It has several `ids` if its subgraph is used more than once.
-  view(workflow, ids, type) {
+  // What a node shows. It has several `ids` if its subgraph is used more than once. `inputs()` gives its
+  // widgets and links as text.
+  view(workflow, ids, type, inputs) {
     const own = this.prompts.filter((prompt) => prompt.workflow === workflow);
     // An id can pass to a node of another type, as when the edits that gave it out are lost.
     const idsIn = (prompt) => ids.filter((id) => prompt?.types[id] === type);
     const last = own.at(-1);
     const [error] = idsIn(last).flatMap((id) => last.errors[id] ?? []);
-    if (error) return { error, results: [] };
+    // An error stands for as long as the node is as it was when that was first shown.
+    if (error && ((last.faulty ??= {})[ids[0]] ??= hash(inputs())) === hash(inputs())) return { error, results: [] };
 
     const begun = own.filter((prompt) => prompt.status !== "queued");
     const latest = begun.find((prompt) => prompt.status === "running") ?? begun.at(-1);
@@ -107,7 +132,10 @@ export class Ledger {
     const prompt = begun.findLast((each) => resultsIn(each).length);
     if (!prompt) return { results: [], idle: latest?.status === "done" && idsIn(latest).length > 0 };
     const results = resultsIn(prompt);
-    return { results, label: labelOf(prompt, latest, results), running: prompt.status === "running" };
+    const fed = ids.flatMap((id) => prompt.consumers?.[id] ?? []);
+    const downstream = prompt.results.filter((result) => fed.includes(result.node));
+    const label = labelOf(prompt, latest, results, idsIn(latest).length > 0);
+    return { results, downstream, label, running: prompt.status === "running" };
   }
 
   #find(id) {

@@ -1,8 +1,9 @@
 // The frame that every panel shares.
 //
 // A view has a size (`width`, `height`), a `hint` to show before there is data, the name of its live `event` or of its
-// `output` key, and `render(data, {replayed, running, results})`, which returns {title, tone, body}. Of several results
-// the user chooses one, unless the view is `cumulative`: then its newest covers the others.
+// `output` key, and `render(data, {replayed, running, results, downstream})`, which returns {title, tone, body}.
+// `downstream` has the results of the nodes that this one fed. Of several results the user chooses one, unless the view
+// is `cumulative`: then it covers them all.
 
 import { element, paragraph } from "./elements.js";
 
@@ -12,16 +13,18 @@ const IDLE =
 const MEANINGS = {
   "Earlier run": "The latest run did not get to this node, so this is an older result.",
   "Earlier run, partial": "This is a part of an older run.",
+  "Running, earlier result": "The run has not got to this node yet, so this is an older result.",
+  "Cancelled, earlier result": "The run was cancelled before it got to this node, so this is an older result.",
   Replayed: "Nothing upstream changed, so ComfyUI reused this result from its cache.",
   "Partly replayed": "ComfyUI reused a part of this result from its cache.",
   Partial: "The run stopped, or the page lost sight of it, before its end.",
   Running: "The run has not ended.",
 };
 
+const areSame = (a = [], b = []) => a.length === b.length && a.every((result, index) => result === b[index]);
 const isSame = (a, b) =>
   ["error", "idle", "label", "running"].every((key) => a[key] === b[key]) &&
-  a.results.length === b.results.length &&
-  a.results.every((result, index) => result === b.results[index]);
+  ["results", "downstream"].every((key) => areSame(a[key], b[key]));
 
 const nameOf = ({ live, source }) => `${live ? "Sampler" : "Node"} #${source}`;
 
@@ -60,7 +63,7 @@ export class Panel {
   }
 
   #draw() {
-    const { error, idle, label = "", running, results } = this.state;
+    const { error, idle, label = "", running, results, downstream } = this.state;
     if (error) return this.#fill({ title: "Could not run", tone: "int8-warning", body: [paragraph(error)] }, "");
     if (!results.length) return this.content.replaceChildren(paragraph(idle ? IDLE : this.view.hint, "int8-hint"));
 
@@ -74,6 +77,7 @@ export class Panel {
       replayed: shown.replayed,
       running: running && shown === newest,
       results: results.filter((result) => result.node === shown.node),
+      downstream,
     });
     const body = [choices.length > 1 && this.#chooser(choices, shown), ...drawn.body];
     this.#fill({ ...drawn, body }, label || (drawn.label ?? ""));
@@ -94,7 +98,7 @@ export class Panel {
 
   #fill({ title, tone = "", body }, label) {
     const badge = element("span", { class: "int8-badge", title: MEANINGS[label] ?? "" }, label);
-    const light = label.startsWith("Earlier run") ? "" : tone;
+    const light = /earlier/i.test(label) ? "" : tone;
     const heading = element("header", { class: light }, element("strong", {}, title), badge);
     this.content.replaceChildren(heading, ...body.filter(Boolean));
   }

@@ -103,7 +103,7 @@ export function listen(views, changed) {
     execution_cached: ({ prompt_id, nodes }) => ledger.cached(prompt_id, nodes),
     executing: (node) => ledger.executing(node),
     execution_success: ({ prompt_id }) => ledger.ended(prompt_id, "done"),
-    execution_interrupted: ({ prompt_id }) => ledger.ended(prompt_id, "stopped"),
+    execution_interrupted: ({ prompt_id }) => ledger.interrupted(prompt_id),
     execution_error: (error) => ledger.ended(error.prompt_id, "stopped", { [error.node_id]: error.exception_message }),
     // Without a queue, or a server, nothing is running, even if its last event never came.
     status: (status) => status?.exec_info?.queue_remaining || ledger.stopAll(),

@@ -82,6 +82,10 @@ def is_sparse_faster(
     """Whether `sparse_attention` should beat `attention` on a video, and cost little where it cannot."""
     if dense_mask or head_dim > MAX_HEAD_DIM or not card_of(device).tiles(None, head_dim, "fast").can_be_sparse(keys):
         return False
+    return is_long_enough_for_sparsity(batch, heads, queries, keys)
+
+
+def is_long_enough_for_sparsity(batch: int, heads: int, queries: int, keys: int) -> bool:
     return keys >= _LEAST_SPARSE_KEYS and queries >= 1024 and batch * heads * queries * keys >= _LEAST_SPARSE_SCORES
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from comfy.patcher_extension import WrappersMP
@@ -10,6 +11,7 @@ from ...kernel.policy import Settings, find_blocks
 from ..provenance import History
 from ..sampling.hook import KEY as ATTENTION_KEY
 from ..sampling.hook import Hook
+from ..sampling.patch import Patch
 from ..schedules.profile import ModelId
 from ..schedules.weights import fingerprint
 from .calibrator import Calibrator
@@ -30,13 +32,17 @@ class Watch:
 
     def attach(self, model: Any) -> Any:
         """A clone that samples with stock attention, whatever INT8 Attention node came before."""
-        clone = model.clone()
+        clone, earlier = model.clone(), model.get_wrappers(WrappersMP.OUTER_SAMPLE, ATTENTION_KEY)
         for key in (ATTENTION_KEY, KEY):
             clone.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, key)
-        clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, self._sample)
+        clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, partial(self._sample, earlier))
         return clone
 
-    def _sample(self, executor: Any, noise: Any, latent_image: Any, *args: Any, **kwargs: Any) -> Any:
+    def _sample(
+        self, earlier: list[Patch], executor: Any, noise: Any, latent_image: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        for patch in earlier:
+            patch.give_way(self.node)
         guider = executor.class_obj
         patcher = guider.model_patcher
         blocks = find_blocks(patcher.get_model_object("diffusion_model"))

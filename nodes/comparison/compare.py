@@ -3,21 +3,22 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from .metrics import Difference, difference, ssim
 from .picture import latent_frames, side_by_side
+from .visibility import PATCH, Visibility, noticeable_error, visibility
 
 
 @dataclass
 class Comparison:
     difference: Difference
     ssim: float | None  # images only
+    visibility: Visibility
     picture: torch.Tensor
-    frame_differences: list[float]  # the mean of each drawn frame, before it is amplified and clamped
-
-    def worst_frame(self) -> int:
-        return self.frame_differences.index(max(self.frame_differences))
+    worst: int  # the frame of `picture` in which the eye would notice most
+    caption: str  # of that frame
 
     def rows(self) -> list[list[str]]:
         rows = [
@@ -34,12 +35,17 @@ def compare(reference: Any, candidate: Any, amplify: float) -> Comparison:
         raise ValueError("One input is an image and the other a latent. Connect two images or two latents.")
     if isinstance(reference, dict):
         return compare_latents(streams(reference), streams(candidate), amplify)
-    check([reference], [candidate], "frames x height x width x channels")
+    check([reference], [candidate], "images x height x width x channels")
     frames_a, frames_b = reference.unbind(), candidate.unbind()
+    whole = difference(frames_a, frames_b, peak=1.0)
+    worst, error = _worst(reference, candidate, PATCH)
     return Comparison(
-        difference(frames_a, frames_b, peak=1.0),
+        whole,
         sum(map(ssim, frames_a, frames_b)) / len(frames_a),
-        *side_by_side(reference, candidate, amplify),
+        visibility(error) if whole.maximum else Visibility.IDENTICAL,
+        side_by_side(reference, candidate, amplify),
+        worst,
+        _caption({"image": len(reference)}, worst, reference, candidate),  # a video's frames look like any batch
     )
 
 
@@ -48,8 +54,27 @@ def compare_latents(reference: list[torch.Tensor], candidate: list[torch.Tensor]
     # A latent has no fixed range, so the reference's own stands in.
     low = min(stream.min().item() for stream in reference)
     peak = max(stream.max().item() for stream in reference) - low or 1.0
-    drawn = side_by_side(latent_frames(reference[0], low, peak), latent_frames(candidate[0], low, peak), amplify)
-    return Comparison(difference(reference, candidate, peak), None, *drawn)
+    frames_a, frames_b = latent_frames(reference[0], low, peak), latent_frames(candidate[0], low, peak)
+    whole, batch = difference(reference, candidate, peak), len(reference[0])
+    worst, _ = _worst(frames_a, frames_b, patch=1)  # each position stands for a patch of pixels
+    caption = _caption({"batch item": batch, "latent frame": len(frames_a) // batch}, worst, frames_a, frames_b)
+    if whole.maximum and torch.equal(reference[0].cpu(), candidate[0].cpu()):
+        caption = "The pictures are identical, and the audio differs."
+    seen = Visibility.LATENTS if whole.maximum else Visibility.IDENTICAL
+    return Comparison(whole, None, seen, side_by_side(frames_a, frames_b, amplify), worst, caption)
+
+
+def _worst(reference: torch.Tensor, candidate: torch.Tensor, patch: int) -> tuple[int, float]:
+    errors = (noticeable_error(a, b, patch) for a, b in zip(reference, candidate, strict=True))
+    return max(enumerate(errors), key=lambda entry: entry[1])
+
+
+def _caption(axes: dict[str, int], worst: int, reference: torch.Tensor, candidate: torch.Tensor) -> str:
+    """Names one of several frames, with its own figure. `axes` has the name and length of each axis of frames."""
+    own = difference([reference[worst]], [candidate[worst]], peak=1.0)
+    places = zip(axes.items(), np.unravel_index(worst, tuple(axes.values())), strict=True)
+    place = ", ".join(f"{name} {index + 1} of {length}" for (name, length), index in places if length > 1)
+    return f"The one that differs most: {place}, at {own.psnr:.1f} dB." if place and own.maximum else ""
 
 
 def streams(latent: dict[str, Any]) -> list[torch.Tensor]:

@@ -46,6 +46,7 @@ class Patch:
         self._prompt: str | None = None
         self._runs: list[Run] = []
         self._replaced_by: str | None = None
+        self._replacer = ""  # that node's kind
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Patch":
         return self  # some packs copy a run's options deeply, and the wrappers are among them
@@ -79,12 +80,23 @@ class Patch:
         self._show("done")
         return latent
 
-    def _begin(self, replaced_by: str | None) -> None:
+    def main_settings(self) -> dict[str, str]:
+        """Those that the timing report gives advice on."""
+        tolerance = self._settings.tolerance
+        sparsity = tolerance if isinstance(tolerance, str) else "custom" if tolerance else "off"
+        return {"precision": self._settings.precision, "sparsity": sparsity}
+
+    def give_way(self, calibration: str | None) -> None:
+        """Says that a sampler runs without this patch, because of the calibration node with that id."""
+        for patch in (*self._replaces, self):
+            patch._begin(calibration, "calibration")
+
+    def _begin(self, replaced_by: str | None, kind: str = "INT8 Attention") -> None:
         context = get_executing_context()
         if context is None or context.prompt_id != self._prompt:
             self._prompt, self._runs, self._replaced_by = context and context.prompt_id, [], None
         if replaced_by is not None and replaced_by != self._replaced_by:
-            self._replaced_by = replaced_by
+            self._replaced_by, self._replacer = replaced_by, kind
             self._show("done" if self._runs else "replaced")
 
     def _join(self, guider: Any, sigmas: Tensor, seed: int) -> tuple[Run, Hook]:
@@ -97,7 +109,9 @@ class Patch:
         if isinstance(by_noise.schedule, Profile):
             profile, misfits = renumbered(by_noise.schedule, network, blocks)
             by_noise = replace(by_noise, schedule=profile)
-            warnings += misfits + profile.warnings(patcher, sigmas.tolist())
+            warnings += misfits + profile.warnings(
+                patcher, sigmas.tolist(), context and context.node_id, by_noise.profile_scales
+            )
         settings = replace(
             self._settings, exact_blocks=exact_blocks, dense_blocks=dense_blocks, text_last=puts_text_last(network)
         )
@@ -121,7 +135,7 @@ class Patch:
     def _show(self, status: str) -> None:
         summary = summarize(self._runs)
         if self._replaced_by is not None:
-            note = f"A later INT8 Attention node (#{self._replaced_by}) replaces this one for the samplers after it."
+            note = f"A later {self._replacer} node (#{self._replaced_by}) replaces this one for the samplers after it."
             summary["notes"].append(note)
             summary["text"] = summary["text"] if self._runs else note
         send("summary", self._node, {**summary, "status": status, "replaced_by": self._replaced_by})

@@ -74,10 +74,11 @@ class Profile:
                 "Run INT8 Calibrate on this model."
             )
 
-    def warnings(self, patcher: Any, sigmas: list[float]) -> list[str]:
+    def warnings(self, patcher: Any, sigmas: list[float], sampler: str | None, with_scales: bool) -> list[str]:
         """How a sampler run differs from what was measured. `sigmas` has the level before each step, and the last."""
         warnings = []
-        if self.weights and fingerprint(patcher) not in self.weights:
+        # Without its scales, a profile only ever raises a precision, which harms no weights.
+        if with_scales and self.weights and fingerprint(patcher) not in self.weights:
             warnings.append(
                 "The profile was calibrated on other weights: another checkpoint, weight type, LoRA or LoRA strength. "
                 "Calibrate again, or turn profile_scales off."
@@ -87,7 +88,8 @@ class Profile:
         if outside := sum(not low / SLACK <= sigma <= high * SLACK for sigma in steps):
             warnings.append(
                 f"The profile measured noise levels from {high:.3g} to {low:.3g}. Outside them, "
-                f"{outside} of this run's {len(steps)} steps took the nearest one."
+                f"{outside} of the {len(steps)} steps of {f'sampler #{sampler}' if sampler else 'the run'} took the "
+                "nearest one."
             )
         return warnings
 

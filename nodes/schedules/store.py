@@ -10,6 +10,8 @@ from pathlib import Path
 from .profile import MAX_BYTES, Profile
 
 FOLDER = "int8_profiles"
+# An empty list would leave the widget without a value, and get ComfyUI's message in place of ours.
+NONE_YET = "(none saved yet)"
 MAX_NAME_BYTES = 240  # 80 letters of most scripts, and room for the number within a file system's 255
 MAX_PATH = 259 if sys.platform == "win32" else 4095  # in UTF-16 units, unless long paths were turned on
 FORBIDDEN = re.compile(r'[<>:"/\\|?*\x00-\x1f\x7f\ud800-\udfff]')
@@ -69,6 +71,26 @@ def _units(path: Path) -> int:
     return len(str(path).encode("utf-16-le", "surrogatepass")) // 2
 
 
+class Saves:
+    """What this process has saved, so that a file is written again if it is deleted, and only then."""
+
+    def __init__(self) -> None:
+        self._paths: dict[tuple[Path, str, int], Path] = {}
+        self._lost = 0
+
+    def save(self, profile: Profile, root: Path, name: str) -> Path:
+        self.count_lost()
+        if (key := (root, name, hash(profile.to_json()))) not in self._paths:
+            self._paths[key] = save(profile, root, name)
+        return self._paths[key]
+
+    def count_lost(self) -> int:
+        """It never falls, so it can be a part of a cache key."""
+        kept = {key: path for key, path in self._paths.items() if path.is_file()}
+        self._paths, self._lost = kept, self._lost + len(self._paths) - len(kept)
+        return self._lost
+
+
 def files(roots: dict[str, Path]) -> dict[str, Path]:
     """The stored profiles by the name that users pick. Only these are ever opened."""
     return {
@@ -80,9 +102,13 @@ def files(roots: dict[str, Path]) -> dict[str, Path]:
 
 
 def load(roots: dict[str, Path], name: str) -> Profile:
-    path = files(roots).get(name)
-    if path is None:
+    stored = files(roots)
+    if (path := stored.get(name)) is None:
         places = " or ".join(f"{label}/{FOLDER}" for label in roots)
-        raise ValueError(f'There is no profile "{name}". Put the file in ComfyUI\'s {places} folder, then press R.')
+        choose = f'Press R to refresh the list, and choose one, such as "{next(iter(stored), "")}".'
+        add = f"Put the file in ComfyUI's {places} folder, then press R."
+        if name == NONE_YET:
+            raise ValueError(f"No profile is chosen. {choose if stored else add}")
+        raise ValueError(f'There is no profile "{name}". {add}')
     with path.open("rb") as file:
         return Profile.from_json(file.read(MAX_BYTES + 1), f'The profile "{name}"')

@@ -39,6 +39,7 @@ class AttentionSampler:
         self.clock = clock
         self._stages: Callable[[], Any] = record_stages if split_stages else lambda: nullcontext([])
         self.calls = 0
+        self.values = 0  # of all calls' Q and K
         self._samples: list[Sample] = []
         self._latest: dict[Shape, Sample] = {}
         # Uneven gaps, so that the timed calls are not always the same layers.
@@ -62,6 +63,7 @@ class AttentionSampler:
         if shape is None:
             return backend(*args, **kwargs)
         self.calls += 1
+        self.values += shape[0].numel() + shape[1].numel()
         latest = self._latest.get(shape)
         if latest is not None and latest.calls < latest.limit:
             latest.calls += 1

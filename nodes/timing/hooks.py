@@ -1,5 +1,6 @@
 """Connects a Recorder to each sampler run of a model."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
@@ -92,15 +93,18 @@ def time_run(
     recorder = Recorder(clock_for(noise.device), timer.attention == "stages", partial(show, "running"))
     add_wrapper(guider, WrappersMP.PREDICT_NOISE, on_evaluation)
     options = extra_args["model_options"]["transformer_options"]
-    if timer.attention != "off":
-        names_backends = any(holder.function for holder in own_backends(guider.inner_model.diffusion_model).values())
+    names_backends = any(holder.function for holder in own_backends(guider.inner_model.diffusion_model).values())
+    model_calls = itertools.count()  # ComfyUI calls the model on one thread per GPU
 
-        def on_model_call(*args: Any, **kwargs: Any) -> Any:
-            return time_attention(recorder.attention, names_backends, *args, **kwargs)
+    def on_model_call(executor: Any, *args: Any, **kwargs: Any) -> Any:
+        next(model_calls)
+        if timer.attention == "off":
+            return executor(*args, **kwargs)
+        return time_attention(recorder.attention, names_backends, executor, *args, **kwargs)
 
-        # Innermost, so that it times what every other node has put in the slot, and hides it from none of them.
-        wrappers = options.setdefault("wrappers", {}).setdefault(WrappersMP.APPLY_MODEL, {})
-        wrappers.setdefault(KEY, []).append(on_model_call)
+    # Innermost, so that it times what every other node has put in the slot, and hides it from none of them.
+    wrappers = options.setdefault("wrappers", {}).setdefault(WrappersMP.APPLY_MODEL, {})
+    wrappers.setdefault(KEY, []).append(on_model_call)
     try:
         samples = executor(guider, sigmas, extra_args, on_step, noise, *args, **kwargs)
     except BaseException:  # an interrupt is no Exception
@@ -108,7 +112,8 @@ def time_run(
         show("stopped", recorder.timeline.known_ms)
         raise
     tally = options.get(TALLY)
-    figures.update(recorder.finish(), attention_mode=timer.attention, routing=tally() if tally else None)
+    figures.update(recorder.finish(), model_calls=next(model_calls), attention_mode=timer.attention)
+    figures.update(routing=tally() if tally else None)
     show("done", figures["step_ms"])
     return samples
 

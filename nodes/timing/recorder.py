@@ -57,6 +57,8 @@ class Recorder:
             "device": self.clock.name,
             "step_ms": step_ms,
             "evaluations": self.timeline.evaluations,
+            "attention_calls": self.attention.calls,
+            "attention_values": self.attention.values,
             "statistics": statistics,
             "attention": attention,
             "peak_vram_bytes": self.clock.peak_memory(),

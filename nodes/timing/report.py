@@ -6,19 +6,16 @@ from typing import Any
 
 from ...bench.stored import Format
 from ...bench.text_table import BLANK, Table, markdown_table, text_table
-from .caveats import caveats
-
-Figures = dict[str, Any]
+from ..comparison.visibility import Visibility
+from .caveats import Figures, caveats, speedup
+from .statistics import duration
+from .verdict import Verdict, judge
 
 FORMAT = Format("int8-attention-timing", 1, "an INT8 Attention timing report")
 NO_RUN = (
     "No timed run made the {}. With denoise 0, nothing is sampled. Otherwise turn INT8 Step Timer on, and connect "
     "its model output to the sampler, and its timing output and that sampler's latent to this node."
 )
-
-
-def duration(ms: float) -> str:
-    return f"{ms / 1000:.2f} s" if ms >= 10_000 else f"{ms:.0f} ms" if ms >= 1000 else f"{ms:.1f} ms"
 
 
 def gigabytes(size: int) -> str:
@@ -35,6 +32,7 @@ ROWS: list[tuple[str, tuple[str, ...], Callable[[Any], str]]] = [
     ("Warm-up (step 1)", ("statistics", "warmup_ms"), duration),
     ("All steps", ("statistics", "total_ms"), duration),
     ("Steps", ("step_ms",), lambda steps: str(len(steps))),
+    ("Model calls", ("model_calls",), str),
     ("Attention's share", ("attention", "share"), "{:.1%}".format),
     ("Attention per step", ("attention", "ms_per_step"), duration),
     ("Quantization per step", ("attention", "quantization_ms_per_step"), duration),
@@ -43,8 +41,6 @@ ROWS: list[tuple[str, tuple[str, ...], Callable[[Any], str]]] = [
     ("INT8 calls", ("routing", "int8_calls"), str),
     ("Declined calls", ("routing", "declined_calls"), str),
 ]
-# The median step hides the slower ones of a dense warm-up or a start_percent, and the faster ones of a step cache.
-UNEVEN = 1.05
 LABELS = {"baseline": "Baseline", "measured": "This run"}
 
 
@@ -64,8 +60,13 @@ def figures_table(runs: list[Figures]) -> Table:
     return Table("", ["", *(LABELS[run["role"]] for run in runs)], rows)
 
 
+def route_name(group: Figures) -> str:
+    remarks = ", ".join(filter(None, [group["detour"], group["scale"] and f"scale {group['scale']}"]))
+    return f"INT8 {'sparse ' * group['sparse']}{group['precision']}" + (f" ({remarks})" if remarks else "")
+
+
 def calls_table(routing: Figures) -> Table:
-    groups = [(f"INT8 {'sparse ' * group['sparse']}{group['precision']}", group) for group in routing["int8"]]
+    groups = [(route_name(group), group) for group in routing["int8"]]
     groups += [(f"Declined: {group['reason']}", group) for group in routing["declined"]]
     rows = [[name, "x".join(map(str, group["shape"] or [BLANK])), str(group["calls"])] for name, group in groups]
     return Table("", ["Attention", "BxHxQxKxD", "Calls"], rows)
@@ -91,17 +92,21 @@ class Document:
     speedup: float | None
     notes: list[str]
     caveats: list[str]
+    verdict: Verdict | None
     runs: list[Figures]
 
 
 class Report:
     """`run` or `baseline` is None where no timed run made the latent."""
 
-    def __init__(self, run: Figures | None, baseline: Figures | None, wants_baseline: bool) -> None:
+    def __init__(
+        self, run: Figures | None, baseline: Figures | None, wants_baseline: bool, seen: Visibility | None = None
+    ) -> None:
         self.runs: list[Figures] = []
         self.tables: list[Table] = []
         self.speedup: float | None = None
         self.caveats: list[str] = []
+        self.verdict: Verdict | None = None
         self.title, self.subtitle = "No timing", ""
         if run is None:
             self.notes = [NO_RUN.format("latent")]
@@ -112,7 +117,7 @@ class Report:
         self.subtitle = f"{run['device']}, measured {run['measured_at'][:19].replace('T', ' ')}"
         self.tables = [figures_table(self.runs)]
         if run["routing"] and (calls := calls_table(run["routing"])).rows:
-            self.tables.append(calls)
+            self.tables.insert(0, calls)
         self.notes = [note for each in self.runs for note in run_notes(each)]
         if wants_baseline and baseline is None:
             self.notes.append(NO_RUN.format("baseline latent"))
@@ -120,32 +125,32 @@ class Report:
         if run["statistics"]:
             self.title = f"{duration(run['statistics']['median_ms'])} per step"
             if baseline and baseline["statistics"]:
-                self.speedup = baseline["statistics"]["median_ms"] / run["statistics"]["median_ms"]
-                self.caveats = caveats(baseline, run)
-                on_average = baseline["statistics"]["mean_ms"] / run["statistics"]["mean_ms"]
-                self.title += f", {self.speedup:.2f}x baseline speed"
-                if max(on_average / self.speedup, self.speedup / on_average) > UNEVEN:
-                    self.title += f" ({on_average:.2f}x on average)"
-                if self.caveats:
-                    self.title += f", but {', and '.join(self.caveats)}"
+                found = caveats(baseline, run)
+                self.speedup, self.caveats = speedup(baseline, run, "median_ms"), [caveat.clause for caveat in found]
+                self.verdict = judge(baseline, run, found, seen)
+                self.title = self.verdict.speed + ". No fair test of INT8" * bool(found)
 
     def json(self) -> str:
-        return FORMAT.write(Document(self.speedup, self.notes, self.caveats, self.runs))
+        return FORMAT.write(Document(self.speedup, self.notes, self.caveats, self.verdict, self.runs))
 
     def text(self) -> str:
-        heading = f"{self.title}\n{self.subtitle}".strip()
-        return "\n\n".join([heading, *(text_table(each.columns, each.rows) for each in self.tables), *self.notes])
+        return self._page(self.title, text_table)
 
     def markdown(self) -> str:
-        heading = f"**{self.title}**\n\n{self.subtitle}".strip()
-        return "\n\n".join([heading, *(markdown_table(each.columns, each.rows) for each in self.tables), *self.notes])
+        return self._page(f"**{self.title}**", markdown_table)
+
+    def _page(self, title: str, table: Callable[[list[str], list[list[str]]], str]) -> str:
+        verdict = "\n".join(f"- {label}: {text}" for label, text in self.verdict.lines()) if self.verdict else ""
+        tables = (table(each.columns, each.rows) for each in self.tables)
+        return "\n\n".join(filter(None, [title, verdict, self.subtitle, *tables, *self.notes]))
 
     def panel(self) -> dict[str, Any]:
         replayed = [run["replayed"] for run in self.runs]
         return {
             "title": self.title,
             "subtitle": self.subtitle,
-            "doubtful": bool(self.caveats) or not self.runs,
+            "verdict": self.verdict.lines() if self.verdict else [],
+            "doubtful": (self.verdict.idle_sparsity or not self.verdict.credited) if self.verdict else not self.runs,
             "replayed": any(replayed),
             "label": "" if not any(replayed) else "Replayed" if all(replayed) else "Partly replayed",
             "series": [{"label": LABELS[run["role"]], "step_ms": run["step_ms"]} for run in self.runs],

@@ -3,6 +3,10 @@
 import numpy as np
 
 
+def duration(ms: float) -> str:
+    return f"{ms / 1000:.2f} s" if ms >= 10_000 else f"{ms:.0f} ms" if ms >= 1000 else f"{ms:.1f} ms"
+
+
 def step_statistics(step_ms: list[float]) -> dict[str, float] | None:
     """The first step is warm-up (compiling, loading weights on demand) and counts only if it is the only one."""
     if not step_ms:

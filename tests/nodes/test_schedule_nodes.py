@@ -75,9 +75,9 @@ def test_calibration_watches_a_stock_run(comfy, flux):
     output = calibrate(comfy, flux, model=patch(comfy, flux.model), node="5")
     _, image, latent = output.args
     assert torch.equal(latent["samples"], stock(flux, steps=3))
-    assert [(event["node"], len(event["errors"])) for _, event in comfy.events[first_event:]] == [
-        ("5", rows) for rows in (1, 2, 3)
-    ]
+    summary, *maps = (event for _, event in comfy.events[first_event:])
+    assert summary["status"] == "replaced" and "later calibration node (#5)" in summary["text"]
+    assert [(event["node"], len(event["errors"])) for event in maps] == [("5", rows) for rows in (1, 2, 3)]
     (panel,) = output.ui["int8_calibration"]
     assert panel["blocks"] == 4 and panel["sigmas"] == sorted(panel["sigmas"], reverse=True)
     assert all(0.002 < error < 0.03 for row in panel["errors"] for error in row)
@@ -150,6 +150,27 @@ def test_with_no_profile_saved_the_list_still_has_a_value_for_our_message(comfy,
     node = comfy.classes["Int8LoadProfile"]
     (only,) = node.define_schema().inputs[0].options
     assert "Put the file in ComfyUI's output/int8_profiles" in node.validate_inputs(profile=only)
+    monkeypatch.setattr(comfy.module("nodes.schedules.store"), "files", lambda roots: {"output/new.json": None})
+    assert 'refresh the list, and choose one, such as "output/new.json"' in node.validate_inputs(profile=only)
+
+
+def test_a_saved_profile_is_written_again_if_it_is_deleted_and_only_then(comfy, calibration, monkeypatch):
+    from host.executor import Executor
+
+    executor = Executor(comfy, monkeypatch, "CLASSIC")
+    graph = {"text": {"class_type": "Int8Schedule", "inputs": {"scales": calibration.args[0].to_json()}}}
+    for name in ("twice_a", "twice_b"):
+        graph[name] = {"class_type": "Int8SaveProfile", "inputs": {"schedule": ["text", 0], "name": name}}
+
+    def saved():
+        executor.run(graph, ["twice_a", "twice_b"])
+        return sorted((comfy.base / "output" / "int8_profiles").glob("twice_*"))
+
+    first = saved()
+    assert len(first) == 2 and saved() == first
+    for _ in range(2):
+        first[0].unlink()
+        assert saved() == first
 
 
 def test_a_missing_profile_and_a_bad_name_are_refused_before_the_run(comfy):

@@ -110,7 +110,7 @@ def test_a_result_stays_with_its_workflow_through_tabs_undo_cache_and_reload(edi
     editor.set(graph.sampler, steps=5)
     editor.remember()
     with held(editor):
-        expect_labels(editor, "Earlier run", ["summary", "int8_report"])
+        expect_labels(editor, "Running, earlier result", ["summary", "int8_report"])
         editor.switch_to(copy)
     assert editor.finish()[0] == "execution_success"
     expect_empty(editor)
@@ -124,7 +124,7 @@ def test_a_result_stays_with_its_workflow_through_tabs_undo_cache_and_reload(edi
             editor.page.wait_for_timeout(800)  # the editor saves its draft after a pause
             editor.open()
             expect_labels(editor, "Running", ["steps"])
-            expect_labels(editor, "Earlier run", ["summary", "int8_report"])
+            expect_labels(editor, "Running, earlier result", ["summary", "int8_report"])
             expect(editor.panel("int8_report").locator(".int8-bar")).to_have_count(5)
         expect_steps(editor, 6)
         editor.set(graph.sampler, steps=5)  # from before the reload, and only the newer server's cache keeps it
@@ -175,6 +175,57 @@ def test_a_node_does_not_inherit_the_result_of_another_type_with_its_id(editor):
     expect_empty(editor, ["steps"])
 
 
+@in_two_windows
+def test_a_new_node_does_not_inherit_the_result_of_one_that_was_undone(editor):
+    def add_schedule():
+        schedule = editor.add("Int8Schedule", 200, 200)
+        editor.add("PreviewAny", 0, 2400, source=(schedule, 0))
+        editor.remember()
+
+    editor.remember()
+    add_schedule()
+    editor.run()
+    for command, nodes in (("Undo", 0), ("Redo", 2), ("Undo", 0)):
+        editor.command(f"Comfy.{command}")
+        editor.page.wait_for_function(f"app.graph.nodes.length === {nodes}")
+        if nodes:
+            expect(editor.panel("int8_schedule")).to_contain_text("Constant 1")
+    add_schedule()
+    expect_empty(editor, ["int8_schedule"])
+
+
+@pytest.mark.parametrize("window", ONE_OF_EACH[:1], indirect=True)
+def test_a_schedule_says_when_its_scales_were_not_used(editor):
+    graph = timed_graph(editor)
+    schedule = editor.add("Int8Schedule", 820, 160, scales="0.9")
+    editor.set(graph.int8, schedule=(schedule, 0), timestep_scales=True, sparsity="balanced", max_error=0)
+    editor.run()
+    expect(editor.panel("int8_schedule")).to_contain_text("No call used a scale other than 1")
+    editor.set(graph.int8, sparsity="off")
+    editor.run()
+    expect(editor.panel("int8_schedule").locator(".int8-note")).to_have_count(0)
+
+
+@pytest.mark.parametrize("window", ONE_OF_EACH[:1], indirect=True)
+def test_a_calibration_counts_all_its_stages_and_pictures_that_are_gone_say_so(editor):
+    graph = timed_graph(editor)
+    watched = editor.add("Int8CalibrateModel", 90, 760, model=graph.model, engine="reference", min_tokens=32), 0
+    editor.set(graph.sampler, model=watched, steps=2)
+    second = editor.add("KSampler", 1600, 2000, model=watched, **graph.inputs | {"steps": 2, "denoise": 0.25})
+    editor.add("Int8Compare", 560, 530, reference=(graph.sampler, 0), candidate=(second, 0))
+    editor.run()
+    expect(editor.panel("watch")).to_contain_text(re.compile("4 noise levels measured.*in 2 samplers"))
+    expect(editor.panel("int8_compare").locator("img").first).to_have_js_property("naturalWidth", 3 * 12)
+
+    editor.remember()
+    editor.page.wait_for_timeout(800)  # the editor saves its draft after a pause
+    for picture in (editor.server.base / "temp").glob("*.png"):
+        picture.unlink()  # as a restart does
+    editor.page.context.new_cdp_session(editor.page).send("Network.clearBrowserCache")
+    editor.open()
+    expect(editor.panel("int8_compare")).to_contain_text("Run again to see them")
+
+
 def test_several_samplers_then_a_cancelled_and_a_refused_run(editor):
     graph = timed_graph(editor)
     schedule = editor.add("Int8Schedule", 820, 160, scales="1, 0.9")
@@ -199,7 +250,7 @@ def test_several_samplers_then_a_cancelled_and_a_refused_run(editor):
         assert editor.finish()[0] == "execution_interrupted"
     expect(steps.get_by_role("button", name="replayed")).to_have_count(1)
     expect_labels(editor, "Partial", ["steps"])
-    expect_labels(editor, "Earlier run", ["summary", "int8_schedule", "int8_compare", "int8_report"])
+    expect_labels(editor, "Cancelled, earlier result", ["summary", "int8_schedule", "int8_compare", "int8_report"])
 
     editor.set(schedule, scales=f"1, {MARKUP}")
     editor.start()
@@ -207,6 +258,8 @@ def test_several_samplers_then_a_cancelled_and_a_refused_run(editor):
     expect_labels(editor, "Earlier run, partial", ["steps"])
     expect_labels(editor, "Earlier run", ["summary", "int8_compare"])
     editor.page.keyboard.press("Escape")
+    editor.set(schedule, scales="1, 0.8")
+    expect(curve).not_to_contain_text("Could not run")
 
 
 @in_two_windows

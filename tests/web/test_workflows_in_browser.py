@@ -92,7 +92,9 @@ def test_it_loads_as_saved_validates_and_runs_on_a_tiny_model(editor, server, na
     if name.endswith("against_stock"):
         assert runs[0]["routing"] is None and runs[0]["seed"] == runs[1]["seed"]
         assert runs[0]["settings"] == runs[1]["settings"]
-        assert float(dict(shown["Int8Compare"]["int8_compare"][0]["rows"])["Maximum difference"]) > 0
+        assert runs[0]["attention_calls"] == runs[1]["attention_calls"] == runs[1]["routing"]["int8_calls"]
+        seen = shown["Int8Compare"]["int8_compare"][0]["title"]
+        assert seen != "Identical" and seen in dict(shown["Int8TimingReport"]["int8_report"][0]["verdict"])["Picture"]
 
 
 @pytest.mark.parametrize("name", ["int8_against_stock", "int8_calibration", "int8_flux2"])

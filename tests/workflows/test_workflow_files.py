@@ -58,11 +58,12 @@ def test_it_opens_with_its_note_in_view_and_large_enough_to_read(workflow):
 
 
 @pytest.mark.parametrize(
-    "path", [path for path in PATHS if path.stem.endswith(("_i2v", "_edit"))], ids=lambda p: p.stem
+    "path", [path for path in PATHS if path.stem.endswith(("_i2v", "_edit", "_stock"))], ids=lambda p: p.stem
 )
 def test_the_input_image_and_the_result_are_on_a_laptops_screen(path):
+    kinds = ("Int8TimingReport", "Int8Compare") if "stock" in path.stem else ("LoadImage", "SaveImage", "SaveVideo")
     workflow = json.loads(path.read_text("utf-8"))
     view = workflow["extra"]["ds"]
-    shown = [node for node in workflow["nodes"] if node["type"] in ("LoadImage", "SaveImage", "SaveVideo")]
+    shown = [node for node in workflow["nodes"] if node["type"] in kinds]
     ends = [[(edges(node)[2 + i] + view["offset"][i]) * view["scale"] for i in (0, 1)] for node in shown]
     assert len(shown) == 2 and all(right < 1366 and bottom < 700 for right, bottom in ends)

@@ -1,5 +1,10 @@
 import { stepChart } from "../chart.js";
-import { caption, copyButtons, legend, note, table } from "../elements.js";
+import { caption, copyButtons, element, legend, note, table } from "../elements.js";
+
+function verdict(lines) {
+  const cells = lines.flatMap(([label, text]) => [element("dt", {}, label), element("dd", {}, text)]);
+  return element("dl", { class: "int8-verdict" }, ...cells);
+}
 
 export const report = {
   output: "int8_report",
@@ -13,11 +18,13 @@ export const report = {
     // The run itself is last, after its baseline.
     const kind = (run) => (run === data.series.at(-1) ? "int8-measured" : "int8-baseline");
     const series = data.series.map((run) => ({ ...run, kind: kind(run) }));
+    const judged = data.verdict?.length > 0;
     return {
       title: data.title,
-      tone: data.doubtful ? "int8-warning" : "",
+      tone: data.doubtful ? "int8-warning" : judged ? "int8-ok" : "",
       label: data.label,
       body: [
+        judged && verdict(data.verdict),
         caption(data.subtitle),
         ...data.notes.map(note),
         series.length > 0 && stepChart(series),

@@ -96,8 +96,11 @@ def notes(comfy, work, profile, model=None, **sampling):
 
 
 def test_a_profile_says_when_a_run_is_outside_its_noise_levels(comfy, flux, low_noise_profile):
+    from comfy_execution.utils import CurrentNodeContext
+
     assert notes(comfy, flux, low_noise_profile, start_step=2) == ""
-    assert "2 of this run's 4 steps took the nearest" in notes(comfy, flux, low_noise_profile)
+    with CurrentNodeContext("a prompt", "12", 0):
+        assert "2 of the 4 steps of sampler #12 took the nearest" in notes(comfy, flux, low_noise_profile)
 
 
 def test_a_profile_says_when_the_weights_are_others(comfy, flux, low_noise_profile):
@@ -106,6 +109,8 @@ def test_a_profile_says_when_the_weights_are_others(comfy, flux, low_noise_profi
         weight.data *= 1.02
     assert "other weights" in notes(comfy, tuned, low_noise_profile, start_step=2)
     assert notes(comfy, tuned, replace(low_noise_profile, weights=()), start_step=2) == ""  # as in version 1
+    advised = {"schedule": low_noise_profile, "timestep_scales": True, "profile_scales": False}
+    assert "other weights" not in str(sample(comfy, tuned, {"steps": 4, "start_step": 2}, **advised)[1]["notes"])
 
 
 def test_the_fingerprint_follows_loras_and_not_what_is_loaded(comfy):

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from int8_attention.nodes.comparison.compare import compare
+from int8_attention.nodes.comparison.visibility import Visibility
 
 
 def noise(*shape, seed=0):
@@ -38,7 +39,7 @@ def test_known_differences_and_the_picture():
     left, middle, right = result.picture.chunk(3, dim=2)
     assert torch.equal(left, reference) and torch.equal(middle, candidate)
     assert right.mean(dim=(1, 2, 3)).tolist() == pytest.approx([0, 0.3, 0], abs=1e-5)
-    assert result.worst_frame() == 1
+    assert result.worst == 1
 
 
 def test_frames_are_ranked_before_the_difference_is_amplified():
@@ -46,7 +47,53 @@ def test_frames_are_ranked_before_the_difference_is_amplified():
     candidate = reference.clone()
     candidate[1] += 0.04
     candidate[3, :4] += 0.45
-    assert compare(reference, candidate, amplify=10).worst_frame() == 3
+    assert compare(reference, candidate, amplify=10).worst == 3
+
+
+@pytest.mark.parametrize(("size", "corner"), [((64, 64), 19), ((256, 256), 0), ((250, 333), -8)])
+def test_a_small_blot_outranks_a_faint_change_of_the_whole_frame(size, corner):
+    reference = noise(6, *size, 3) * 0.5
+    candidate, blot = reference.clone(), slice(corner, corner + 8 or None)
+    candidate[1, blot, blot] = 1
+    candidate[4] += 4 / 255
+    result = compare(reference, candidate, 10)
+    own = compare(reference[1:2], candidate[1:2], 10)
+    assert result.caption.endswith(f"image 2 of 6, at {own.difference.psnr:.1f} dB.") and own.caption == ""
+    assert result.visibility is Visibility.PLAIN
+
+
+@pytest.mark.parametrize(
+    ("psnr", "grade"), [(80, "INVISIBLE"), (50, "INVISIBLE"), (40, "FAINT"), (30, "DETAILS"), (8, "PLAIN")]
+)
+def test_an_even_difference_is_graded_by_its_size(psnr, grade):
+    reference = noise(1, 32, 32, 3) * 0.5
+    assert compare(reference, reference + 10 ** (-psnr / 20), 10).visibility is Visibility[grade]
+
+
+@pytest.mark.parametrize(
+    ("shape", "index", "place"),
+    [
+        ((3, 4, 5, 5), (1,), "batch item 2 of 3"),
+        ((1, 4, 3, 5, 5), (0, 0, 2), "latent frame 3 of 3"),
+        ((2, 4, 3, 5, 5), (1, 0, 0), "batch item 2 of 2, latent frame 1 of 3"),
+    ],
+)
+def test_the_parts_of_a_latent_have_their_own_names(shape, index, place):
+    candidate = noise(*shape)
+    candidate[index] += 0.1
+    result = compare(latent(noise(*shape)), latent(candidate), 10)
+    assert f"most: {place}, at " in result.caption and result.visibility is Visibility.LATENTS
+
+
+def test_the_panel_says_what_its_figures_mean(comfy):
+    reference = noise(1, 16, 16, 3) * 0.5
+    small, large = (
+        comfy.execute("Int8Compare", reference=reference, candidate=reference + step).ui["int8_compare"][0]
+        for step in (7e-5, 0.4)
+    )
+    assert (small["title"], small["rows"][0][1]) == ("Too small to see", "0.02 of 255")
+    assert (large["title"], large["rows"][0][1]) == ("Plainly different", "102.0 of 255")
+    assert "as good" in large["meaning"] and "as good" not in small["meaning"] and "6 dB" in large["key"]
 
 
 def test_ssim_follows_its_definition():
@@ -105,10 +152,10 @@ def test_the_node_previews_the_frame_that_differs_most(comfy):
     candidate = reference.clone()
     candidate[2] += 0.1
     output = comfy.execute("Int8Compare", reference=reference, candidate=candidate)
-    picture, text, mean, maximum, psnr, ssim = output.args
+    picture, text, mean, maximum, psnr, ssim, seen = output.args
     assert len(picture) == 4 and f"PSNR: {psnr:.2f} dB" in text and 0 < ssim < 1
     assert (mean, maximum) == pytest.approx((0.025, 0.1), 1e-4)
-    assert "(3 of 4)" in output.ui["int8_compare"][0]["caption"]
+    assert seen.sentence in text and "image 3 of 4" in output.ui["int8_compare"][0]["caption"]
     (same,) = comfy.execute("Int8Compare", reference=reference, candidate=reference).ui["int8_compare"]
     assert (same["title"], same["caption"]) == ("Identical", "")
     assert [(comfy.base / "temp" / image["filename"]).is_file() for image in output.ui["images"]] == [True]
@@ -119,5 +166,5 @@ def test_the_node_counts_every_stream_of_a_video_and_audio_latent(comfy):
 
     video, audio = noise(1, 4, 2, 3, 3), noise(1, 8, 9)
     reference, candidate = (latent(NestedTensor([video, audio + shift])) for shift in (0, 1))
-    _, _, mean, maximum, _, ssim = comfy.run("Int8Compare", reference=reference, candidate=candidate)
+    _, _, mean, maximum, _, ssim, _ = comfy.run("Int8Compare", reference=reference, candidate=candidate)
     assert (mean, maximum) == pytest.approx((0.5, 1)) and math.isnan(ssim)

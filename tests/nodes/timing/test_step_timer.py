@@ -101,8 +101,29 @@ def test_speedup_over_a_baseline(comfy, flux, clock):
     document = json.loads(document)
     assert (document["version"], document["speedup"]) == (1, pytest.approx(1.5))
     assert [(run["role"], run["seed"]) for run in document["runs"]] == [("baseline", 1), ("measured", 2)]
-    assert text.startswith("20.0 ms per step, 1.50x")
-    assert "but no call ran in INT8, and the runs differ in " in text.splitlines()[0]
+    assert text.startswith("1.50x as fast: 20.0 ms a step, against 30.0 ms. No fair test")
+    assert "no call ran in INT8, and the runs differ in " in text
+
+
+@pytest.mark.parametrize(
+    ("cache", "attention", "counted"),
+    [(None, "share", None), ("EasyCacheNode", "share", "attention calls"), ("LazyCacheNode", "off", "model calls")],
+)
+def test_a_step_cache_on_one_side_is_found_by_its_calls(comfy, wan, cache, attention, counted):
+    from comfy_extras import nodes_easycache
+
+    model = comfy.run("Int8Attention", model=wan.model, engine="reference", min_tokens=32, max_error=0.0)[0]
+    if cache:
+        model = getattr(nodes_easycache, cache).execute(model, 3.0, 0.0, 1.0, False).args[0]
+    (stock, stock_timing), (timed, timing) = (
+        comfy.run("Int8StepTimer", node=node, model=each, attention=attention)
+        for node, each in (("a", wan.model), ("b", model))
+    )
+    baseline = {"baseline_latent": wan.sample(stock, steps=6), "baseline_timing": stock_timing}
+    document = report(comfy, wan.sample(timed, steps=6), timing, **baseline)
+    engine, *others = document["caveats"]
+    assert "reference engine" in engine and [counted in clause for clause in others] == [True] * bool(cache)
+    assert document["runs"][1]["int8_settings"] == {"precision": "fast", "sparsity": "off"}
 
 
 @pytest.mark.parametrize("name", models.CONFIGS)

@@ -69,7 +69,7 @@ def sample(device, steps, calls=(), other_ms=10, stages=False, updates=None):
     for _ in range(steps):
         run.timeline.begin_evaluation()
         for shape, ms in calls:
-            run.attention.call(shape, device.work, (ms,), {})
+            run.attention.call((torch.Size(str(shape).encode()),) * 2, device.work, (ms,), {})
         device.work(other_ms)
         run.step(lambda: device.work(7))
     return run.finish()
