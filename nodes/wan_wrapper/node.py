@@ -51,10 +51,10 @@ class WrapperPatch:
         send("summary", self.node, {**summarize(self.runs), "status": "done", "replaced_by": None})
 
 
-class Int8WanVideoWrapper(Int8Attention):
+class Int8WanVideoWrapper(io.ComfyNode):  # a subclass of the node would inherit the output type that ComfyUI caches
     @classmethod
     def define_schema(cls) -> io.Schema:
-        schema = super().define_schema()
+        schema = Int8Attention.define_schema()
         shared = {each.id: each for each in schema.inputs}
         model = WrapperModel.Input("model", tooltip="From WanVideo Model Loader, or any node after it.")
         return replace(
@@ -67,7 +67,11 @@ class Int8WanVideoWrapper(Int8Attention):
         )
 
     @classmethod
-    def execute(  # type: ignore[override]
+    def validate_inputs(cls, exact_blocks: str | None = None) -> bool | str:
+        return Int8Attention.validate_inputs(exact_blocks)
+
+    @classmethod
+    def execute(
         cls,
         model: Any,
         precision: str = "fast",

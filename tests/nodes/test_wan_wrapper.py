@@ -34,6 +34,12 @@ def test_it_takes_the_place_of_any_plain_backend_for_its_own_samplers_only(comfy
     assert model.model.diffusion_model.times_sampled == 4
 
 
+def test_comfyui_validates_its_links_and_its_block_list(comfy):
+    node = comfy.classes["Int8WanVideoWrapper"]
+    assert [node.INPUT_TYPES()["required"]["model"][0], *node.RETURN_TYPES] == ["WANVIDEOMODEL"] * 2
+    assert node.validate_inputs("0-3") is True and "x" in node.validate_inputs("x")
+
+
 def test_declined_calls_keep_their_backend_and_exact_ones_get_pytorchs(comfy, patched):
     pack.sample(patched(pack.load("sageattn"), start_percent=0.25, exact_blocks="-1"))
     assert reasons(comfy) == {
