@@ -9,7 +9,8 @@ import { element, paragraph } from "./elements.js";
 
 const MARGIN = 10;
 const IDLE =
-  "No figures: ComfyUI reused a cached result, or this node was not needed. Change the seed to sample again.";
+  "No figures: nothing was sampled with this node. Its sampler is not connected, has denoise 0, or came from " +
+  "ComfyUI's cache, in which case a new seed samples again.";
 const MEANINGS = {
   "Earlier run": "The latest run did not get to this node, so this is an older result.",
   "Earlier run, partial": "This is a part of an older run.",

@@ -126,6 +126,38 @@ def test_a_step_cache_on_one_side_is_found_by_its_calls(comfy, wan, cache, atten
     assert document["runs"][1]["int8_settings"] == {"precision": "fast", "sparsity": "off"}
 
 
+@pytest.mark.parametrize(
+    "engine", [pytest.param("reference", marks=cpu_only), pytest.param("auto", marks=pytest.mark.gpu)]
+)
+def test_faster_attention_is_credited_and_the_picture_is_judged(comfy, flux, clock, engine):
+    def slow(func, *args, **kwargs):
+        clock.advance(5) if engine == "reference" else torch.cuda._sleep(100_000_000)
+        return func(*args, **kwargs)
+
+    int8 = comfy.run("Int8Attention", model=flux.model, engine=engine, min_tokens=1, max_error=0.0)[0]
+    (stock, stock_timing), (timed, timing) = (
+        comfy.run("Int8StepTimer", node=node, model=clock.costly(model, 20))
+        for node, model in (("slow", with_override(flux.model, slow)), ("int8", int8))
+    )
+    baseline, latent = flux.sample(stock), flux.sample(timed)
+    run = next(iter(comfy.module("nodes.timing.hooks").RUNS._recall(timing, None))).result
+    run["routing"]["kernels"] = ["a card's"]  # the reference engine is never credited
+    pictures = (each["samples"][:, :3].movedim(1, -1).sigmoid() for each in (baseline, latent))
+    seen = comfy.run("Int8Compare", **dict(zip(("reference", "candidate"), pictures, strict=True)))[-1]
+    verdict = report(comfy, latent, timing, baseline_latent=baseline, baseline_timing=stock_timing, difference=seen)[
+        "verdict"
+    ]
+    assert verdict["credited"] and "x as fast" in verdict["speed"] and verdict["picture"] == seen.sentence
+    assert "keep these settings" in verdict["advice"].lower()
+
+
+def test_with_denoise_0_the_samplers_last_run_is_not_shown(comfy, flux):
+    timed, timing = comfy.run("Int8StepTimer", node="idle", model=flux.model)
+    flux.sample(timed, steps=1)
+    document = report(comfy, flux.sample(timed, denoise=0.0), timing)
+    assert document["runs"] == [] and "With denoise 0, nothing is sampled" in document["notes"][0]
+
+
 @pytest.mark.parametrize("name", models.CONFIGS)
 def test_the_result_is_bit_identical(comfy, name, request):
     work = request.getfixturevalue(name)
