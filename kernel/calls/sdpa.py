@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import logging
 from functools import cache
-from typing import Optional
+from typing import Any, Optional
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.overrides import has_torch_function
 
 from .._ops import add_op_namespace_prefix
 from ..contract.errors import AttentionError, KernelUnavailable
@@ -31,9 +33,14 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """Takes all that torch's function takes. What the kernel declines gets torch's own result, or its error."""
+    if attn_mask is not None and type(attn_mask).__module__ == "torch.nn.attention.bias":
+        # Torch's mask objects hold no values. They act on a call of whatever stands in torch.nn.functional.
+        call = (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+        return attn_mask.__torch_function__(functional.scaled_dot_product_attention, (), call)
     if why_torch_only(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa) or not _on_a_card(query):
         return torch_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
-    run = _operator if torch.compiler.is_compiling() else _faster_of_the_two
+    # A compiler, or a takeover such as `enable`'s, sees the call only as an operator.
+    run = SDPA_OPERATOR if torch.compiler.is_compiling() or has_torch_function((query,)) else _faster_of_the_two
     return run(*as_autocast_would(query, key, value, attn_mask), is_causal, scale, enable_gqa)
 
 
@@ -52,6 +59,9 @@ def why_torch_only(
         return "q, k and v differ in shape"
     if causal and mask is not None:
         return "both causal and masked"
+    autocast = torch.is_autocast_enabled(q.device.type)
+    if mask is not None and (mask.dim() < 2 or not (autocast or mask.dtype in (torch.bool, torch.float32, q.dtype))):
+        return "a mask that torch refuses"
     return None
 
 
@@ -94,7 +104,7 @@ def _faster_of_the_two(
             return attention(q, k, v, mask, scale=scale, causal=causal)
     except KernelUnavailable as reason:
         _warn_once(str(reason))
-    except AttentionError:
+    except (AttentionError, torch.OutOfMemoryError):
         pass  # Torch either takes the call or has its own words for the fault.
     return torch_attention(q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=enable_gqa)
 
@@ -114,6 +124,7 @@ def _operator(
 
 
 _operator.register_fake(lambda q, *_: token_major_like(q, q.dtype))
+SDPA_OPERATOR: Any = _operator._opoverload
 
 
 @cache

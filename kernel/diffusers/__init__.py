@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -15,9 +16,11 @@ from ..contract.tiles import PRECISIONS
 from ..policy import DEFAULT_MAX_ERROR, ENGINES, Settings, find_blocks, puts_text_last
 from ..policy.block_list import BlockList
 from ..policy.blocks import uncompiled
+from ..policy.effects import Asked
 from . import backend
+from .offer import Clock, timestep_argument
 from .patch import Denoiser, Patch, Place
-from .steps import Steps
+from .steps import Steps, StepSettings
 from .takeover import Forward
 
 __all__ = ["ENGINES", "Patch", "disable", "enable", "register_backend"]
@@ -67,32 +70,41 @@ def enable(
         raise ValueError(f"dense_last_steps is {dense_last_steps!r}, and must be a whole number from 0.")
     exact, dense = _block_list(exact_blocks, "exact_blocks"), _block_list(dense_blocks, "dense_blocks")
     settings = replace(_settings(precision, min_tokens, engine), max_error=max_error, tolerance=_tolerance(sparsity))
-    steps = Steps(
-        pipeline, timestep_scales, start_percent, end_percent, warm_up if settings.tolerance else None, dense_last_steps
+    if start_percent > end_percent:
+        raise ValueError(f"start_percent is {start_percent}, and must not be after end_percent, {end_percent}.")
+    by_step = StepSettings(_scales(timestep_scales), start_percent, end_percent, warm_up, dense_last_steps)
+    patch, places = (
+        Patch(Asked(settings.tolerance, "schedule" if by_step.scales else None), Steps(by_step, pipeline)),
+        {},
     )
-    patch, places = Patch(), {}
     for network in networks:
         blocks = find_blocks(network)
         if faults := exact.warnings(len(blocks)) + dense.warnings(len(blocks)):
             raise ValueError(" ".join(faults))
         own = replace(settings, exact_blocks=exact.resolve(len(blocks)), dense_blocks=dense.resolve(len(blocks)))
-        denoiser = Denoiser(patch, replace(own, text_last=puts_text_last(network)), steps, seed)
-        places[network] = [
-            (module, Place(denoiser, _block(name, blocks), name)) for name, module in _attention(network)
-        ]
-        for module, _ in places[network]:
+        if not timestep_argument(network) and (
+            by_step.scales or (start_percent, end_percent, warm_up, dense_last_steps) != (0, 1, 0, 0)
+        ):
+            raise ValueError(f"{type(network).__name__} takes no timestep, so no setting can depend on the step.")
+        denoiser = Denoiser(patch, replace(own, text_last=puts_text_last(network)), seed)
+        modules = {module: Place(denoiser, _block(name, blocks), name) for name, module in _attention(network)}
+        for module in modules:
             backend.require_compatible(module.processor)
+        places[network] = Place(denoiser, None), modules
     disable(pipeline)
-    for network, modules in places.items():
-        vars(network)["_int8_forwards"] = [Forward(module, place) for module, place in modules]
+    for network, (whole, modules) in places.items():
+        parts: list[Any] = [Forward(module, place) for module, place in modules.items()]
+        if argument := timestep_argument(network):
+            parts.append(network.register_forward_pre_hook(Clock(whole, *argument), with_kwargs=True))
+        vars(network)["_int8_parts"] = parts
     return patch
 
 
 def disable(pipeline: Any) -> None:
     """Undo `enable`, so that results are the stock ones again, bit for bit."""
     for network in _networks(pipeline):
-        for forward in vars(network).pop("_int8_forwards", ()):
-            forward.remove()
+        for part in vars(network).pop("_int8_parts", ()):
+            part.remove()
 
 
 def register_backend(*, precision: str = "fast", min_tokens: int = 0, engine: str = "auto") -> Patch:
@@ -102,7 +114,7 @@ def register_backend(*, precision: str = "fast", min_tokens: int = 0, engine: st
     that call's settings and guard apply instead of these.
     """
     patch, settings = Patch(), replace(_settings(precision, min_tokens, engine), max_error=0)
-    backend.register(Place(Denoiser(patch, settings, Steps()), None))
+    backend.register(Place(Denoiser(patch, settings), None))
     return patch
 
 
@@ -113,6 +125,17 @@ def _settings(precision: str, min_tokens: int, engine: str) -> Settings:
     if not isinstance(min_tokens, Real):
         raise ValueError(f"min_tokens is {min_tokens!r}, and must be a number.")
     return Settings(precision, min_tokens, engine)
+
+
+def _scales(given: Sequence[float] | Tensor | None) -> tuple[float, ...]:
+    try:
+        scales = () if given is None else tuple(map(float, given))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"timestep_scales is {given!r}, and must be a list of numbers.") from error
+    for index, scale in enumerate(scales):
+        if not 0 < scale < math.inf:
+            raise ValueError(f"timestep_scales[{index}] is {scale}, and must be positive and finite.")
+    return scales
 
 
 def _block_list(blocks: str | Iterable[int], name: str) -> BlockList:

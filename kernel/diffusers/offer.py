@@ -1,12 +1,14 @@
-"""Offers one call to the policy: directly, or from a compiled graph as an operator that hides it from the compiler."""
+"""Brings calls and timesteps to the policy: directly, or from a compiled graph as operators that hide it."""
 
 from __future__ import annotations
 
 import functools
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.backends.cuda import SDPAParams, can_use_flash_attention
 
 from .._ops import add_op_namespace_prefix
@@ -14,6 +16,32 @@ from ..calls.sdpa import in_token_major_memory, torch_attention
 from ..policy import Call
 from ..reference.exact import token_major_like
 from .patch import Place
+
+
+class Clock:
+    """A denoiser's forward pre-hook, which reports each call's timestep."""
+
+    def __init__(self, place: Place, name: str, position: int) -> None:
+        self._place, self._name, self._position = place, name, position
+
+    def __call__(self, network: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        by_position = self._position < len(args)
+        given = args[self._position] if by_position else kwargs.get(self._name)
+        if not isinstance(given, (Tensor, int, float)):
+            return None
+        if not torch.compiler.is_compiling():
+            return self._place.denoiser.begin(torch.as_tensor(given).detach())
+        # The model goes on with the operator's result, which keeps it in the graph and ahead of the blocks.
+        timestep = _BEGIN(self._place.handle, torch.as_tensor(given))
+        if by_position:
+            return (*args[: self._position], timestep, *args[self._position + 1 :]), kwargs
+        return args, {**kwargs, self._name: timestep}
+
+
+def timestep_argument(network: nn.Module) -> tuple[str, int] | None:
+    """Its name and position."""
+    names = list(inspect.signature(type(network).forward).parameters)[1:]
+    return next(((name, names.index(name)) for name in ("timestep", "timesteps", "t") if name in names), None)
 
 
 def offer(place: Place, *arguments: Any) -> list[Tensor]:
@@ -55,13 +83,22 @@ def _describe(handle: Tensor, q: Tensor, *arguments: Any) -> list[Tensor]:
     return [token_major_like(q, q.dtype), *lse]
 
 
-_NAME = add_op_namespace_prefix("diffusers_attention")
-torch.library.define(
-    _NAME,
-    "(Tensor handle, Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float? scale, bool lse) -> Tensor[]",
+def _begin(handle: Tensor, timestep: Tensor) -> Tensor:
+    Place.of(handle).denoiser.begin(timestep)
+    return timestep.clone()
+
+
+def _define(name: str, schema: str, run: Callable[..., Any], describe: Callable[..., Any]) -> Any:
+    name = add_op_namespace_prefix(name)
     # A CUDA graph would replay one step's decisions. Torch 2.7 has no such tag, and no graphs with CPU inputs.
-    tags=[torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else [],
-)
-torch.library.impl(_NAME, "default", _run)
-torch.library.register_fake(_NAME, _describe)
-OPERATOR: Any = functools.reduce(getattr, _NAME.split("::"), torch.ops).default
+    torch.library.define(
+        name, schema, tags=[torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
+    )
+    torch.library.impl(name, "default", run)
+    torch.library.register_fake(name, describe)
+    return functools.reduce(getattr, name.split("::"), torch.ops).default  # type: ignore[attr-defined]
+
+
+_CALL = "(Tensor handle, Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float? scale, bool lse) -> Tensor[]"
+OPERATOR = _define("diffusers_attention", _CALL, _run, _describe)
+_BEGIN = _define("diffusers_step", "(Tensor handle, Tensor t) -> Tensor", _begin, lambda _, t: torch.empty_like(t))

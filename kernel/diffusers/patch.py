@@ -10,15 +10,20 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from ..policy import EXACT_BACKEND, Call, Declined, Policy, Settings, Tally
+from ..policy import EXACT_BACKEND, Call, Declined, Policy, Settings, Site, Tally
+from ..policy.effects import Asked, effects
 from ..policy.report import count_line, measured_line, move_lines
-from .steps import Steps
+from .steps import ASSUMED_STEPS, Loop, Steps, StepSettings
 
 # Programs look these up in `Patch.declined`, so they keep the words that they were released with.
 RELEASED_REASONS = {
     "shorter than min_tokens": "below min_tokens",
     "stock attention is faster at this size": "stock attention is faster",
 }
+NO_SCHEDULE = (
+    "No scheduler was found, so the steps were placed by their timesteps alone, and dense_last_steps cannot act. "
+    "Give `enable` the pipeline whose scheduler the loop uses."
+)
 
 logger = logging.getLogger("int8_attention")
 
@@ -26,22 +31,25 @@ logger = logging.getLogger("int8_attention")
 class Patch:
     """`int8_calls` and `declined` (calls by reason) count from the start, and `summary()` tells of the latest run."""
 
-    def __init__(self) -> None:
+    def __init__(self, asked: Asked | None = None, steps: Steps | None = None) -> None:
         self.int8_calls = 0
         self.declined: Counter[str] = Counter()
-        self._timesteps: object = None
+        self._run: object = None
         self._tally = Tally()
+        self._asked, self._steps = asked or Asked(), steps or Steps(StepSettings())
 
     def summary(self) -> str:
-        """The calls that ran in INT8, why the others did not, and what the guard measured and did."""
-        findings = self._tally.findings()
-        return "\n".join(
-            filter(None, [count_line(self._tally.calls()), measured_line(findings), *move_lines(findings)])
-        )
+        """The calls that ran in INT8, why the others did not, what the guard measured, and what the settings did."""
+        calls, findings, loop = self._tally.calls(), self._tally.findings(), self._steps.loop
+        lines = [count_line(calls), measured_line(findings), *move_lines(findings)]
+        lines += [effect.text for effect in effects(self._asked, calls, findings)]
+        if loop and not loop.has_schedule and (self._asked.sparsity or self._steps.settings != StepSettings()):
+            lines.append(NO_SCHEDULE)
+        return "\n".join(filter(None, lines))
 
-    def _tally_of_run(self, timesteps: object) -> Tally:
-        if timesteps is not self._timesteps:
-            self._timesteps, self._tally = timesteps, Tally()
+    def _tally_of_run(self) -> Tally:
+        if self._steps.run is not self._run:
+            self._run, self._tally = self._steps.run, Tally()
         return self._tally
 
     def _decline(self, reason: str, unexpected: bool) -> None:
@@ -51,18 +59,29 @@ class Patch:
 
 
 class Denoiser:
-    """Starts a new policy with each run, so that a seed gives the same picture whatever ran before."""
+    """Starts a new policy with each loop, so that a seed gives the same picture whatever ran before."""
 
-    def __init__(self, patch: Patch, settings: Settings, steps: Steps, seed: int = 0) -> None:
-        self._patch, self._steps, self._seed = patch, steps, seed
-        self._policy = Policy(settings)
-        self._calls: Counter[Place] = Counter()
+    def __init__(self, patch: Patch, settings: Settings, seed: int = 0) -> None:
+        self._patch, self._seed = patch, seed
+        self._policy = Policy(settings, ASSUMED_STEPS, seed, patch._tally)
+        self._loop: Loop | None = None
+        self._site: Site | None = None
+        self._calls: Counter[str] = Counter()  # they stand in for the steps of a model that takes no timestep
+
+    def begin(self, timestep: Tensor) -> None:
+        settings, steps = self._policy.settings, self._patch._steps
+        # Reading it waits for the GPU. Some models have a timestep for each frame or token.
+        matters = settings.max_error or settings.tolerance or steps.settings != StepSettings()
+        self._site = steps.begin(float(timestep.cpu().double().mean()) if matters else 0)
+        if steps.loop and steps.loop is not self._loop:
+            self._loop = steps.loop
+            self._policy = Policy(settings, steps.loop.count, self._seed, self._patch._tally_of_run())
 
     def attend(self, place: Place, call: Call) -> Tensor | None:
         """None if the caller must run stock attention."""
-        policy = self._current_policy()
-        answer = policy.attend(self._steps.site(place.block, self._calls[place])._replace(layer=(place.name, 0)), call)
-        self._calls[place] += 1
+        policy, site = self._policy, self._site or Site(step=self._calls[place.name])
+        answer = policy.attend(site._replace(block=place.block, layer=(place.name, 0)), call)
+        self._calls[place.name] += 1
         if isinstance(answer, Declined):
             self._patch._decline(answer.reason, unexpected=not policy.engine.fit(call).kernel)
             return None
@@ -72,20 +91,12 @@ class Denoiser:
     @torch.compiler.disable  # traced, the count would be frozen
     def pass_over(self, reason: str, unexpected: bool = False) -> None:
         """Count a call that could not be offered to the policy."""
-        self._current_policy().tally.declined(reason, None, EXACT_BACKEND)
+        self._policy.tally.declined(reason, None, EXACT_BACKEND)
         self._patch._decline(reason, unexpected)
-
-    def _current_policy(self) -> Policy:
-        timesteps = self._steps.timesteps()
-        tally = self._patch._tally_of_run(timesteps)
-        if tally is not self._policy.tally:
-            self._policy = Policy(self._policy.settings, len(timesteps), self._seed, tally)
-            self._calls.clear()
-        return self._policy
 
 
 class Place:
-    """One attention module. A compiled graph names it by `handle`: a number would need a graph for each block."""
+    """A module. A compiled graph names it by `handle`: a number would need a graph for each block."""
 
     _by_handle: ClassVar[weakref.WeakValueDictionary[int, Place]] = weakref.WeakValueDictionary()
 
@@ -97,6 +108,9 @@ class Place:
     @classmethod
     def of(cls, handle: Tensor) -> Place:
         return cls._by_handle[int(handle)]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Place, (self.denoiser, self.block, self.name)
 
     def __deepcopy__(self, memo: object) -> Place:
         """A copy of the model reports to the same patch."""

@@ -1,71 +1,99 @@
-"""How far a pipeline is in its run. It reads only the scheduler's Python values: reading a timestep would wait."""
+"""How far a denoiser is in its schedule, counted from the timesteps that it is given."""
 
 from __future__ import annotations
 
+import inspect
 import math
-from collections.abc import Sequence
+import traceback
+import weakref
+from dataclasses import dataclass
 from typing import Any
-
-from torch import Tensor
 
 from ..policy import Detour, Site
 
-# Without a scheduler there are no runs, and the guard measures as often as in a run of this length.
-ENDLESS = range(20)
+ASSUMED_STEPS = 20  # where no scheduler tells their number
+TRAINING_STEPS = 1000  # which a scheduler lists until it is set up for a run
+
+
+@dataclass(frozen=True)
+class StepSettings:
+    scales: tuple[float, ...] = ()
+    start: float = 0.0
+    end: float = 1.0
+    warm_up: float = 0.0
+    dense_last: int = 0
+
+
+class Loop:
+    """One loop over a schedule. A pipeline call has one for each chunk or stage."""
+
+    def __init__(self, timestep: float, scheduler: Any = None) -> None:
+        self.timesteps = getattr(scheduler, "timesteps", None)  # a scheduler makes them anew for each loop
+        self._seen = [timestep]
+        listed = [] if self.timesteps is None or len(self.timesteps) >= TRAINING_STEPS else self.timesteps.tolist()
+        levels = list(dict.fromkeys(listed))  # Heun lists each twice
+        self.has_schedule, self.count, self._begin = bool(levels), len(levels) or ASSUMED_STEPS, 0
+        # Image-to-image starts partway. Most flow models are given timesteps on another scale than the scheduler's.
+        if timestep > 1 and timestep in levels:
+            self._begin = levels.index(timestep)
+        elif 0 < (index := getattr(scheduler, "begin_index", None) or 0) < len(listed):
+            self._begin = levels.index(listed[index])
+
+    def follow(self, timestep: float) -> bool:
+        """False if the timestep has turned back, and so belongs to another loop."""
+        seen = self._seen
+        if (timestep - seen[-1]) * (seen[-1] - seen[0]) < 0:
+            return False
+        if timestep != seen[-1]:
+            seen.append(timestep)
+        return True
+
+    def site(self, settings: StepSettings) -> Site:
+        count, step, first = self.count, self._begin + len(self._seen) - 1, self._seen[0]
+        travelled = abs(self._seen[-1] - first) / (TRAINING_STEPS if first > 1 else 1)
+        place = min(step if self.has_schedule else int(round(travelled * count, 3)), count - 1)
+        window = range(max(self._begin, _whole_steps(settings.start, count)), _whole_steps(settings.end, count))
+        dense = Detour.LAST_STEPS if self.has_schedule and count - place <= settings.dense_last else None
+        if place < window.start + _whole_steps(settings.warm_up, len(window)):
+            dense = Detour.WARM_UP
+        k_range = settings.scales[place * len(settings.scales) // count] if settings.scales else 1.0
+        return Site(None, step, place in window, dense, (place / count, (place + 1) / count), k_range)
 
 
 class Steps:
-    def __init__(
-        self,
-        pipeline: Any = None,
-        scales: Sequence[float] | Tensor | None = None,
-        start: float = 0.0,
-        end: float = 1.0,
-        warm_up: float | None = None,
-        dense_last: int = 0,
-    ) -> None:
-        self._dense_last = dense_last
-        self._pipeline, self._start, self._end, self._warm_up = pipeline, start, end, warm_up
-        try:
-            self._scales = [] if scales is None else [float(scale) for scale in scales]
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"timestep_scales is {scales!r}, and must be a list of numbers.") from error
-        for index, scale in enumerate(self._scales):
-            if not 0 < scale < math.inf:
-                raise ValueError(f"timestep_scales[{index}] is {scale}, and must be positive and finite.")
-        if start > end:
-            raise ValueError(f"start_percent is {start}, and must not be after end_percent, {end}.")
-        self._counting_scheduler()
+    """Shared by a pipeline's denoisers, which take turns in one loop."""
 
-    def timesteps(self) -> Any:
-        """A scheduler makes them anew for each run, so their identity tells one run from the next."""
-        timesteps = getattr(getattr(self._pipeline, "scheduler", None), "timesteps", None)
-        return ENDLESS if timesteps is None else timesteps
+    def __init__(self, settings: StepSettings, pipeline: Any = None) -> None:
+        self.settings = settings
+        self.run: object = None  # the pipeline call, or else the loop
+        self.loop: Loop | None = None
+        self._pipeline = (
+            weakref.ref(pipeline) if hasattr(pipeline, "scheduler") and hasattr(pipeline, "__weakref__") else None
+        )
 
-    def site(self, block: int | None, earlier_calls: int) -> Site:
-        """Where the scheduler does not count steps, a layer's earlier calls in the run stand in for them."""
-        scheduler = self._counting_scheduler()
-        if scheduler is None:
-            return Site(block, earlier_calls)
-        count, begin = len(self.timesteps()), getattr(scheduler, "begin_index", None) or 0
-        step = min(begin if scheduler.step_index is None else scheduler.step_index, count - 1)
-        window = range(max(begin, _whole_steps(self._start, count)), _whole_steps(self._end, count))
-        dense = Detour.LAST_STEPS if count - step <= self._dense_last else None
-        if step < window.start + _whole_steps(self._warm_up or 0, len(window)):
-            dense = Detour.WARM_UP
-        k_range = self._scales[step * len(self._scales) // count] if self._scales else 1.0
-        return Site(block, step, step in window, dense, (step / count, (step + 1) / count), k_range)
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(Steps(self.settings))
 
-    def _counting_scheduler(self) -> Any:
-        scheduler = getattr(self._pipeline, "scheduler", None)
-        if hasattr(scheduler, "step_index"):
-            return scheduler
-        if self._scales or (self._start, self._end, self._warm_up) != (0, 1, None):
-            raise ValueError(
-                "timestep_scales, start_percent, end_percent and sparsity need a pipeline whose scheduler has a "
-                "step_index, as the Euler, DPM-Solver and UniPC schedulers do."
-            )
-        return None
+    def begin(self, timestep: float) -> Site:
+        """Before each model call."""
+        pipeline, run = _pipeline_call() or (self._pipeline and self._pipeline(), None)
+        scheduler, loop = getattr(pipeline, "scheduler", None), self.loop
+        goes_on = loop and run in (None, self.run) and getattr(scheduler, "timesteps", None) is loop.timesteps
+        if not (loop and goes_on and loop.follow(timestep)):
+            loop = self.loop = Loop(timestep, scheduler)
+            self.run = run or loop
+        return loop.site(self.settings)
+
+
+def _pipeline_call() -> tuple[Any, object] | None:
+    """The pipeline that is calling the model, and a token that lasts as long as that call.
+
+    Diffusers has no hook for either, and a model may serve pipelines that `enable` never saw: copies, or `from_pipe`'s.
+    """
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name == "__call__" and hasattr(pipeline := frame.f_locals.get("self"), "scheduler"):
+            return pipeline, frame.f_locals.setdefault("_int8_attention_run", object())
+    return None
 
 
 def _whole_steps(share: float, steps: int) -> int:

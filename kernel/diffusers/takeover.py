@@ -9,91 +9,79 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from ..calls.sdpa import as_autocast_would, torch_attention, why_torch_only
+from ..policy import Call
+from ..policy.blocks import has_softmax
+from ..policy.takeover import SdpaTakeover
 from .offer import OPERATOR, offer
 from .patch import Place
 
 
 class Forward:
-    """Stands in for one attention module's `forward`. Torch's hooks would leave the takeover on after Ctrl+C."""
+    """Stands in for one attention module's `forward`. Torch's hooks would leave the takeover on after Ctrl+C.
+
+    It goes beneath diffusers' and accelerate's hooks. Above them, a cached step would look like a lost call, and to
+    remove a hook would remove us.
+    """
 
     def __init__(self, module: nn.Module, place: Place) -> None:
         self._module = module
         self._place: Place | None = place
-        self._slot = _innermost_forward(module)
-        self._inner = getattr(*self._slot)
-        self._was_wrapped = "forward" in vars(module)
-        setattr(*self._slot, self._run)  # for any other kind of callable, the compiler makes a graph for each block
+        self._own = type(module).forward  # unbound, since pickle would look a method up and find ours
+        innermost = _holders(module, self._own.__get__(module))
+        self._inner = None if innermost or "forward" not in vars(module) else module.forward  # someone else's
+        for holder, name in innermost or [(module, "forward")]:
+            setattr(holder, name, self.run)  # for any other kind of callable, the compiler makes a graph for each block
 
-    def _run(self, *args: Any, **kwargs: Any) -> Any:
+    def run(self, *args: Any, **kwargs: Any) -> Any:
         if self._place is None:
-            return self._inner(*args, **kwargs)
+            return self._forward(args, kwargs)
         takeover = _Takeover(self._place)
         with takeover:
-            result = self._inner(*args, **kwargs)
-        if not takeover.saw_a_call:
+            result = self._forward(args, kwargs)
+        if not takeover.saw_a_call and has_softmax(self._module):
             processor = type(self._module.processor).__name__
-            if "Linear" not in processor:  # linear attention has no softmax to quantize
-                self._place.denoiser.pass_over(f"{processor} ran on another attention backend", unexpected=True)
+            self._place.denoiser.pass_over(f"{processor} ran on another attention backend", unexpected=True)
         return result
 
     def remove(self) -> None:
-        # Offloading and caching hooks may have wrapped this one since. Then it stays, and only passes calls on.
-        self._place = None
-        if getattr(*self._slot) == self._run:
-            delattr(*self._slot)
-            if self._was_wrapped:
-                setattr(*self._slot, self._inner)
+        self._place = None  # beneath a wrapper that we do not know it stays, and only passes calls on
+        for holder, name in _holders(self._module, self.run):
+            if holder is self._module and name == "forward" and self._inner is None:
+                delattr(holder, name)
+            else:
+                setattr(holder, name, self._inner or self._own.__get__(self._module))
+
+    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._inner is None:
+            return self._own(self._module, *args, **kwargs)
+        return self._inner(*args, **kwargs)
 
 
-def _innermost_forward(module: nn.Module) -> tuple[object, str]:
-    """Where it is kept. Above diffusers' hooks, a cached step would look like a lost call, and to remove the cache
-    would remove us."""
-    hooks = getattr(getattr(module, "_diffusers_hook", None), "_fn_refs", None)
-    if not hooks:
-        return module, "forward"
-    return hooks[0], "original_forward" if getattr(hooks[0], "original_forward", None) else "forward"
+def _holders(module: nn.Module, forward: object) -> list[tuple[object, str]]:
+    """Where the module and its hooks keep this `forward`."""
+    holders = [module, *getattr(getattr(module, "_diffusers_hook", None), "_fn_refs", ())]
+    names = ("forward", "original_forward", "_old_forward")
+    return [(holder, name) for holder in holders for name in names if vars(holder).get(name) == forward]
 
 
-class _Takeover(TorchFunctionMode):
-    """Unlike the policy's `SdpaTakeover`, it can be traced into one graph."""
-
+class _Takeover(SdpaTakeover):
     def __init__(self, place: Place) -> None:
         super().__init__()
         self._place = place
         self.saw_a_call = False
 
+    def take(self, call: Call | str) -> Tensor | None:
+        self.saw_a_call = True
+        if isinstance(call, str):
+            return self._place.denoiser.pass_over(call)
+        return offer(self._place, call.q, call.k, call.v, call.mask, call.causal, call.scale, False)[0]
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func is torch_attention:
-            self.saw_a_call = True
-            return self._attend(*args, **(kwargs or {}))
-        if func is OPERATOR:
-            self.saw_a_call = True
-            return offer(self._place, *args[1:])
-        if func is Tensor.unflatten:  # torch 2.11 cannot trace that method from here
-            func = torch.unflatten
-        return func(*args, **(kwargs or {}))
-
-    def _attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        scale: float | None = None,
-        enable_gqa: bool = False,
-    ) -> Tensor:
-        if reason := why_torch_only(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa):
-            self._place.denoiser.pass_over(reason)
-            return torch_attention(
-                query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-            )
-        return offer(self._place, *as_autocast_would(query, key, value, attn_mask), is_causal, scale, False)[0]
+        if func is not OPERATOR:
+            return super().__torch_function__(func, types, args, kwargs)
+        self.saw_a_call = True
+        return offer(self._place, *args[1:])

@@ -28,21 +28,32 @@ def puts_text_last(network: nn.Module) -> bool:
 
 def find_blocks(network: nn.Module) -> list[str]:
     """The module names of the blocks, in the order that they run. A block's number is its place in this list."""
-    return sorted(_blocks(network, ""), key=lambda name: next(TURNS[turn] for turn in TURNS if re.search(turn, name)))
+    network, turns = uncompiled(network), TURNS
+    names = list(_blocks(network, ""))
+    if hasattr(network, "content_mode_blocks"):  # ComfyUI's Flux 3 runs its text blocks before sampling
+        names = [name for name in names if not name.startswith("txt_")]
+    if "transformer_z_image" in type(network).__module__:  # diffusers', unlike ComfyUI's
+        turns = {r"noise_": -1, **TURNS}
+    return sorted(names, key=lambda name: next(turns[turn] for turn in turns if re.search(turn, name)))
+
+
+def has_softmax(module: nn.Module) -> bool:
+    """False for linear attention, which has nothing to quantize."""
+    return not re.search("Linear|LiteLA", type(getattr(module, "processor", module)).__name__)
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
     return getattr(module, "_orig_mod", module)
 
 
-def _blocks(module: nn.Module, name: str) -> Iterator[str]:
-    holds_blocks = isinstance(module, LISTS) and BLOCK_LIST.search(name)
+def _blocks(module: nn.Module, name: str, in_list: bool = False) -> Iterator[str]:
+    holds_blocks = isinstance(module, LISTS) and (in_list or bool(BLOCK_LIST.search(name)))
     for key, child in uncompiled(module).named_children():
         path = f"{name}.{key}" if name else key
         if UNNUMBERED.search(path):
             continue
         if not holds_blocks or _is_stage(child):
-            yield from _blocks(child, path)
+            yield from _blocks(child, path, holds_blocks)
         elif any(map(_attends, child.modules())):
             yield path
 

@@ -20,7 +20,6 @@ class Call(NamedTuple):
     mask: Tensor | None = None
     scale: float | None = None
     causal: bool = False
-    dropout: float = 0.0
     wants_exact: bool = False  # the model marks the call as unfit for 8 bits
     wants_float32: bool = False  # it marks the call as unfit even for 16
     lse_out: Tensor | None = None  # float32 [batch, heads, queries], for the log-sum-exp that ring attention merges by

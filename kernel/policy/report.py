@@ -9,11 +9,14 @@ from typing import Any
 from .block_list import spans
 from .route import STOCK
 
+ROUTES = {"fast": "dense attention", "accurate": '"accurate"', STOCK: "PyTorch's attention"}
+
 
 def count_line(calls: dict[str, Any]) -> str:
     """From `Tally.calls`."""
     total = calls["int8_calls"] + calls["declined_calls"]
-    line = f"INT8 did {calls['int8_share']:.0%} of attention's work. {calls['int8_calls']} of {total} calls ran in INT8"
+    line = f"INT8 did {calls['int8_share']:.0%} of attention's work. " if calls["share_is_known"] else ""
+    line += f"{calls['int8_calls']} of {total} calls ran in INT8"
     if calls["int8"]:
         routes = _totals(("sparse " * row["sparse"] + row["precision"], "", row["calls"]) for row in calls["int8"])
         line += f" on {' and '.join(calls['kernels'])} ({routes})"
@@ -39,8 +42,8 @@ def move_lines(findings: dict[str, Any]) -> list[str]:
     for route in dict.fromkeys(ended.values()):
         blocks = [block for block in ended if ended[block] == route and block is not None]
         where = f"block{'s' * (len(blocks) > 1)} {spans(blocks)}" if blocks else "some attention calls"
-        to = "PyTorch's attention" if route == STOCK else "a tighter tolerance" if "sparse" in route else route
-        lines.append(f"Too inaccurate, and moved to {to}: {where}.")
+        to = "a tighter tolerance" if "sparse" in route else ROUTES[route]
+        lines.append(f"The guard found too much error in {where}, and switched to {to} there.")
     return lines
 
 

@@ -28,6 +28,7 @@ class Detour(str, Enum):
     LAST_STEPS = "dense_last_steps"
     DENSE_BLOCK = "dense_blocks"
     PROFILE = "raised by the profile"
+    OVER_BUDGET = "over the profile's error budget"
     GUARD = "over max_error"
     MEMORY = "out of memory"
 

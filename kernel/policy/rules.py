@@ -72,7 +72,7 @@ class Policy:
         if fit.kernel and site.block in settings.exact_blocks:
             return Declined("listed in exact_blocks", exact=True)
         if fit.kernel and site.least == STOCK:
-            return Declined("over the profile's error budget", exact=True)
+            return Declined(Detour.OVER_BUDGET.value, exact=True)
         if reason := fit.refusals[settings.precision]:
             return Declined(reason)
         if not site.in_window:
@@ -83,7 +83,7 @@ class Policy:
             return Declined("the model asks for exact attention")
         if call.q.dtype == torch.float32 and not guarded and settings.engine != "reference":
             return Declined("float32 needs the guard, and max_error is 0")
-        if call.dropout or (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in call[:4])):
+        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in call[:4]):
             return Declined("needs gradients or dropout")
         return None
 
@@ -164,5 +164,7 @@ class Policy:
             layer.probes += 1
             layer.approve(site.step, rung, route)
             self.tally.passed(reading)
+        if density is not None:
+            self.tally.drawn(density.device).add_(density.mean())
         self.tally.ran(route, call.shape, fit.kernel, site.k_range)
         return result

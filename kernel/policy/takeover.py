@@ -9,32 +9,32 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..calls.sdpa import as_autocast_would, torch_attention
+from ..calls.sdpa import SDPA_OPERATOR, as_autocast_would, torch_attention, why_torch_only
 from .call import Call
-from .route import Declined
 
 
 class SdpaTakeover(TorchFunctionMode):
-    """Every torch call in the block passes through here, at a microsecond or two each: keep the block small."""
+    """Every torch call in the block passes through here, at a microsecond or two each. A compiler can trace it."""
 
-    def __init__(self, attend: Callable[[Call], Tensor | Declined]) -> None:
-        super().__init__()
-        self._attend = attend
+    def take(self, call: Call | str) -> Tensor | None:
+        """Gets a call, or the reason that only torch can answer it. None leaves the call to torch."""
+        raise NotImplementedError
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func is torch_attention:
-            return self._answer(args, kwargs or {})
-        return func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if func is SDPA_OPERATOR:  # our own function, which a program has put in torch's place
+            func, kwargs = torch_attention, {"is_causal": args[4], "scale": args[5], "enable_gqa": args[6]}
+            args = args[:4]
+        if func is torch_attention and (result := self.take(read_sdpa(*args, **kwargs))) is not None:
+            return result
+        if func is Tensor.unflatten:  # torch 2.11 cannot trace that method from here
+            func = torch.unflatten
+        return func(*args, **kwargs)
 
-    @torch.compiler.disable  # a trace would freeze the policy's decisions
-    def _answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        answer = self._attend(sdpa_call(*args, **kwargs))
-        return torch_attention(*args, **kwargs) if isinstance(answer, Declined) else answer
 
-
-def sdpa_call(
+def read_sdpa(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -43,5 +43,6 @@ def sdpa_call(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Call:
-    return Call(*as_autocast_would(query, key, value, attn_mask), scale, is_causal, dropout_p)
+) -> Call | str:
+    reason = why_torch_only(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
+    return reason or Call(*as_autocast_would(query, key, value, attn_mask), scale, is_causal)

@@ -8,10 +8,14 @@ from collections import Counter
 from statistics import fmean
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
 from .call import Shape
 from .probe import Reading
 from .route import Route, Site
 
+UNSEEN = "never reached the node"  # its row names a kind of module in place of a backend
 _LOCK = threading.Lock()  # ComfyUI samples on one thread per GPU. A lock in each tally could not be pickled.
 
 
@@ -39,11 +43,19 @@ class Tally:
         self._declined: Counter[tuple[str, Shape | None, str]] = Counter()
         self._readings: list[Reading] = []
         self._moves: list[Move] = []
+        self._drawn: dict[torch.device, Tensor] = {}
 
     def ran(self, route: Route, shape: Shape | None, kernel: str | None, k_range: float) -> None:
         scale = None if k_range == 1 else "applied" if route.k_range == k_range else "overridden"
         with _LOCK:
             self._int8[Ran(route.precision, route.tolerance > 0, route.detour, scale), shape, kernel] += 1
+
+    def drawn(self, device: torch.device) -> Tensor:
+        """The sum of the sparse calls' densities. It stays on the device, so that no call waits."""
+        if device not in self._drawn:
+            with torch.inference_mode(False):
+                self._drawn[device] = torch.zeros((), dtype=torch.float32, device=device)
+        return self._drawn[device]
 
     def declined(self, reason: str, shape: Shape | None, backend: str, unavailable: bool = False) -> None:
         with _LOCK:
@@ -63,6 +75,8 @@ class Tally:
         self._declined += finished._declined
         self._readings += finished._readings
         self._moves += finished._moves
+        for device, drawn in finished._drawn.items():
+            self.drawn(device).add_(drawn)
 
     def calls(self) -> dict[str, Any]:
         """The counts as plain JSON values, the most frequent first."""
@@ -77,6 +91,7 @@ class Tally:
             "int8_calls": sum(row["calls"] for row in int8),
             "declined_calls": sum(row["calls"] for row in declined),
             "int8_share": _work(int8) / total if total else 0.0,
+            "share_is_known": all(row["shape"] for row in declined),  # or else it is of the calls whose size is known
             "kernels": sorted({kernel for (*_, kernel), _ in ran if kernel}),
             "int8": int8,
             "declined": declined,
@@ -85,12 +100,13 @@ class Tally:
     def findings(self) -> dict[str, Any]:
         """What the guard measured, as plain JSON values. The errors are those of the results that were used."""
         readings, sparse = self._readings, [reading for reading in self._readings if reading.density is not None]
+        sparse_calls = sum(row["calls"] for row in self.calls()["int8"] if row["sparse"])
         return {
             "probes": len(readings) + len(self._moves),
             "worst_error": max((reading.worst for reading in readings), default=None),
             "error": _root_mean_square([reading.typical for reading in readings]),
             "gain": _root_mean_square([reading.gain for reading in readings]),
-            "density": fmean(reading.density or 0 for reading in sparse) if sparse else None,
+            "density": sum(map(float, self._drawn.values())) / sparse_calls if sparse_calls else None,
             "sparse_error": _root_mean_square([reading.typical for reading in sparse]),
             "demoted": [
                 {"block": site.block, "to": to, "step": site.step + 1, "error": error if error < math.inf else None}

@@ -4,6 +4,7 @@ import functools
 import inspect
 import re
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import MethodType
@@ -13,8 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from ...kernel.policy import EXACT_BACKEND, Call, Declined, Place, Tally
-from ...kernel.policy.blocks import ATTENTION, uncompiled
+from ...kernel.policy.blocks import ATTENTION, has_softmax, uncompiled
 from ...kernel.policy.takeover import SdpaTakeover
+from ...kernel.policy.tally import UNSEEN
 
 
 class Listener(Protocol):
@@ -81,10 +83,11 @@ class Layers:
         self.marked = [part for part in parts if not isinstance(part, nn.ModuleList)]
 
 
-class Cursor:
+class Cursor(SdpaTakeover):
     """Where one model call is."""
 
     def __init__(self, layers: Layers, listener: Listener, step: Any) -> None:
+        super().__init__()
         # The last one entered: what runs beside or ahead of the blocks, such as VACE, shares their numbers.
         self.block: int | None = 0 if layers.numbered else None
         self.layers = layers
@@ -96,6 +99,8 @@ class Cursor:
         self._taking_over = False
         self._in_hook = False
         self._thread: int | None = None
+        self._nesting = _nesting()
+        self._calls = 0
 
     @property
     def own_backend(self) -> Any:
@@ -120,6 +125,7 @@ class Cursor:
     def through_hook(self, attention: Callable[..., Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         """Runs a call that reached ComfyUI's hook clear of the takeover, which other nodes' code need not meet."""
         outer, self._in_hook = self._in_hook, True
+        self._calls += 1
         try:
             # Torch lifts a mode for as long as it handles a function. Another thread has none to lift.
             if self._taking_over and torch.overrides.has_torch_function((attention,)):
@@ -137,7 +143,7 @@ class Cursor:
     def _enter(self, layer: Layer, name: str, patched: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Looked up this late, since some packs change a class while the model runs.
         forward = patched or MethodType(getattr(type(layer.module), name), layer.module)
-        if threading.get_ident() != self._thread:
+        if threading.get_ident() != self._thread or (self._taking_over and _nesting() != self._nesting):
             return forward(*args, **kwargs)
         if layer.block is not None:
             self.block = layer.block
@@ -147,27 +153,50 @@ class Cursor:
         # The takeover slows every torch call, so it stays only where a kind's first call showed a need for it.
         may_be_unhooked = layer.kind not in layers.seen or layer.kind in layers.unhooked
         layers.seen.add(layer.kind)
+        calls = self._calls
         try:
             if may_be_unhooked and not self._taking_over:
-                return self._take_over(forward, args, kwargs)
-            return forward(*args, **kwargs)
+                result = self._take_over(forward, args, kwargs)
+            else:
+                result = forward(*args, **kwargs)
         finally:
             self._kind, self._backend_holder, self._name, self._turn = outer
+        if self._calls == calls:
+            self._count_unseen(layer)
+        return result
+
+    @torch.compiler.disable
+    def _count_unseen(self, layer: Layer) -> None:
+        self._calls += 1  # the layers around it are not counted as well
+        if has_softmax(layer.module) and _nesting() == self._nesting:
+            self.listener.tally.declined(UNSEEN, None, layer.kind)
 
     @torch.compiler.disable
     def _take_over(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._taking_over = True
         try:
-            with SdpaTakeover(self._attend_unhooked):
+            with self:
                 return forward(*args, **kwargs)
         finally:
             self._taking_over = False
 
-    def _attend_unhooked(self, call: Call) -> Tensor | Declined:
-        if self._in_hook:
-            return Declined("already decided in the hook")
+    @torch.compiler.disable  # a trace would freeze the policy's decisions
+    def take(self, call: Call | str) -> Tensor | None:
+        """An SDPA call that passed ComfyUI's hook by."""
+        if self._in_hook or _nesting() != self._nesting:
+            return None
+        self._calls += 1
         self.layers.unhooked.add(self._kind)
-        return self.attend(call, EXACT_BACKEND)
+        if isinstance(call, str):
+            self.listener.tally.declined(call, None, EXACT_BACKEND)
+            return None
+        answer = self.attend(call, EXACT_BACKEND)
+        return None if isinstance(answer, Declined) else answer
+
+
+def _nesting() -> int:
+    """How many model calls this thread is inside. A model without the node gives no other sign that it has begun."""
+    return sum(frame.f_code.co_name == "apply_model" for frame, _ in traceback.walk_stack(inspect.currentframe()))
 
 
 @contextmanager

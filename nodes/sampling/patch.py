@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...kernel.policy import Settings, find_blocks, puts_text_last
 from ...kernel.policy.block_list import BlockList
+from ...kernel.policy.effects import Asked
 from ...kernel.policy.report import measured_line
 from ..host import send
 from ..schedules.profile import Profile
@@ -75,7 +76,7 @@ class Patch:
         run.finite = bool(latent.isfinite().all())
         summary = summarize([run])
         line = " ".join(filter(None, [summary["text"], measured_line(summary), *summary["notes"]]))
-        logger.log(logging.INFO if summary["level"] == "ok" else logging.WARNING, "INT8 Attention: %s", line)
+        logger.log(logging.WARNING if summary["level"] == "warning" else logging.INFO, "INT8 Attention: %s", line)
         self._runs.append(run)
         self._show("done")
         return latent
@@ -117,8 +118,19 @@ class Patch:
         )
         # Looked up now, since a later node may have changed the shift.
         sites = Sites(settings, by_noise, NoiseRange(patcher.get_model_object("model_sampling")), sigmas.tolist(), seed)
+        scales = "profile" if isinstance(by_noise.schedule, Profile) else "schedule"
+        asked = Asked(settings.tolerance, scales if by_noise.schedule else None)
         names = {block: blocks[block] for block in exact_blocks}
-        run = Run(context and context.node_id, len(sigmas) - 1, sites.window(), names, warnings, sites.tally)
+        run = Run(
+            context and context.node_id,
+            len(sigmas) - 1,
+            sites.window(),
+            names,
+            warnings,
+            sites.tally,
+            asked,
+            bool(blocks),
+        )
         hook = Hook(blocks, sites)
         run.obstacle = hook.install(guider)
         wrappers = guider.model_options["transformer_options"].setdefault("wrappers", {})

@@ -63,6 +63,7 @@ class Sites:
         sigma = float(sigmas.flatten()[0])
         site = Site(None, step, self._in_window(sigma))
         if self._part is not None:
+            self.tally.drawn(sigmas.device)  # ComfyUI's allocator wants nothing that outlives a block made in one
             index = self._part.step_at(sigma)
             site = site._replace(dense=self._why_dense(sigma, self._part.left(index)), span=self._part.span(index))
         if isinstance(schedule, ScaleList):

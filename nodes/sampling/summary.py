@@ -6,13 +6,13 @@ from typing import Any
 
 from ...kernel.policy import Tally
 from ...kernel.policy.block_list import runs
+from ...kernel.policy.effects import Asked, effects
 from ...kernel.policy.report import count_line, move_lines
+from ...kernel.policy.tally import UNSEEN
 from .hook import TAKEN
 
-NO_CALLS = (
-    "0 calls ran in INT8: no attention call reached the node. Another node has replaced the model's attention, or the "
-    "model passes ComfyUI's hook by and runs on another backend than PyTorch's."
-)
+NO_CALLS = "0 calls ran in INT8: no attention call reached the node, which finds no blocks in this model."
+NO_BLOCK_RAN = "No block of the model ran, so there was no attention. Another node skipped or replaced them."
 COUNTS = ("int8_share", "int8_calls", "declined_calls")
 
 
@@ -26,6 +26,8 @@ class Run:
     exact_blocks: dict[int, str]  # with their module names
     warnings: list[str]
     tally: Tally = field(default_factory=Tally)
+    asked: Asked = field(default_factory=Asked)
+    has_blocks: bool = True
     obstacle: str | None = None  # why the node stood aside
     replaced_backends: set[str] = field(default_factory=set)
     finite: bool = True
@@ -39,17 +41,41 @@ def summarize(finished: list[Run]) -> dict[str, Any]:
     warnings = list(dict.fromkeys(warning for run in finished for warning in _warnings(run)))
     if tally.unavailable and not calls["int8_calls"]:
         warnings.append("INT8 cannot run here, so the picture is the stock one.")
-    notes = [*warnings, *move_lines(findings), *dict.fromkeys(note for run in finished for note in _notes(run))]
+    if unseen := [row for row in calls["declined"] if row["reason"] == UNSEEN]:
+        modules = ", ".join(f"{row['backend']} ({row['calls']})" for row in unseen)
+        warnings.append(
+            f"These modules ran without an attention call reaching the node, so INT8's share is not known: {modules}. "
+            "Remove the node that computes or skips their attention, such as a Sage or sparse patch. If there is none, "
+            "start ComfyUI without a Sage, Flash or xformers backend."
+        )
+    # Where INT8 cannot run, that is all there is to say.
+    done = (
+        effects(finished[0].asked, calls, findings)
+        if finished and (calls["int8_calls"] or not tally.unavailable)
+        else []
+    )
+    warnings += [effect.text for effect in done if effect.warns]
+    notes = [
+        *warnings,
+        *(effect.text for effect in done if not effect.warns),
+        *move_lines(findings),
+        *dict.fromkeys(note for run in finished for note in _notes(run)),
+    ]
     if patches := sorted({row["backend"] for row in calls["declined"] if row["reason"] == TAKEN}):
         notes.append(f"Another node computes some attention itself, and keeps those calls: {', '.join(patches)}.")
+    level = "ok" if calls["int8_calls"] and not warnings else "warning"
     if calls["int8_calls"] or calls["declined_calls"]:
         text = count_line(calls)
+    elif all(run.obstacle for run in finished):
+        text = "0 calls ran in INT8."
+    elif all(run.has_blocks for run in finished):
+        text, level = NO_BLOCK_RAN, "warning" if warnings else "idle"
     else:
-        text = NO_CALLS if any(not run.obstacle for run in finished) else "0 calls ran in INT8."
+        text = NO_CALLS
     return {
         **calls,
         **findings,
-        "level": "ok" if calls["int8_calls"] and not warnings else "warning",
+        "level": level,
         "text": text,
         "notes": notes,
         "warnings": len(warnings),
@@ -94,8 +120,9 @@ def _notes(run: Run) -> list[str]:
     if dense := sorted(name for name in run.replaced_backends if not _is_sparse(name)):
         notes.append(f"The node replaced the checkpoint's own attention: {', '.join(dense)}.")
     if run.window is not None:
-        took = "none" if not run.window else " to ".join(f"step {step}" for step in dict.fromkeys(run.window))
-        notes.append(f"start_percent to end_percent took {took} of {run.steps}.")
+        steps = " to ".join(f"step {step}" for step in dict.fromkeys(run.window))
+        lies = f"{steps} of {run.steps}" if steps else f"none of a sampler's {run.steps} steps"
+        notes.append(f"start_percent and end_percent allow INT8 in {lies}.")
     if names := run.exact_blocks:
         named = (" to ".join(f"{end} ({names[end]})" for end in dict.fromkeys(ends)) for ends in runs(names))
         notes.append(f"Exact blocks: {', '.join(named)}.")

@@ -9,6 +9,7 @@ from torch import nn
 
 from ...kernel.policy import DEFAULT_MAX_ERROR, Policy, Settings, find_blocks
 from ...kernel.policy.block_list import BlockList
+from ...kernel.policy.effects import Asked
 from ..attention import Int8Attention
 from ..host import send
 from ..sampling.summary import Run, summarize
@@ -44,7 +45,8 @@ class WrapperPatch:
         warnings = self.warnings + self.exact_blocks.warnings(len(blocks)) + self.dense_blocks.warnings(len(blocks))
         policy = Policy(replace(self.settings, exact_blocks=exact, dense_blocks=dense))
         names = {block: blocks[block] for block in exact}
-        self.runs.append(Run(context and context.node_id, 0, None, names, warnings, policy.tally))
+        asked = Asked(self.settings.tolerance)
+        self.runs.append(Run(context and context.node_id, 0, None, names, warnings, policy.tally, asked))
         return WrapperRun(network, blocks, Steps(policy, self.window), self.runs[-1], self.show)
 
     def show(self) -> None:

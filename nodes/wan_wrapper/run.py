@@ -80,7 +80,7 @@ class WrapperRun:
     def end(self) -> None:
         summary = summarize([self._run])
         line = " ".join(filter(None, [summary["text"], measured_line(summary), *summary["notes"]]))
-        logger.log(logging.INFO if summary["level"] == "ok" else logging.WARNING, "INT8 Attention: %s", line)
+        logger.log(logging.WARNING if summary["level"] == "warning" else logging.INFO, "INT8 Attention: %s", line)
 
     @torch.compiler.disable
     def _cursor(self, arguments: dict[str, Any]) -> Cursor | None:

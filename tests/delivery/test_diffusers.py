@@ -127,13 +127,13 @@ def test_the_guard_replaces_a_bad_result_and_forgets_it_with_the_run(flux_pipeli
     with monkeypatch.context() as temporary:
         temporary.setattr(engine, "reference_attention", lambda q, *_, **__: torch.full_like(q, torch.nan))
         assert torch.equal(sample(flux_pipeline), stock)
-    assert patch.declined == {"over max_error": 8} and "moved to PyTorch's attention: blocks 0-1" in patch.summary()
+    assert patch.declined == {"over max_error": 8} and "blocks 0-1, and switched to PyTorch" in patch.summary()
     assert torch.equal(sample(flux_pipeline), good)
     assert re.fullmatch(r".* 8 of 8 calls ran in INT8 .*\nMeasured error .*gain .*", patch.summary())
 
 
 @pytest.mark.parametrize("bare", [False, True])
-def test_without_a_step_index_the_guard_still_only_spot_checks(monkeypatch, bare):
+def test_on_ddim_the_guard_only_spot_checks(monkeypatch, bare):
     pipeline, probes = tiny_pipelines.sdxl(), []
     pipeline.scheduler = diffusers.DDIMScheduler(steps_offset=1, clip_sample=False)
     monkeypatch.setattr(rules, "Probe", lambda *call, make=rules.Probe: probes.append(call) or make(*call))
@@ -346,9 +346,9 @@ def test_bad_settings_are_refused_and_leave_the_last_patch(flux_pipeline, option
 
 
 def test_wrong_objects_are_refused(flux_pipeline):
-    for needs_steps in ({"timestep_scales": [1.0]}, {"end_percent": 0.5}, {"sparsity": "balanced"}):
-        with pytest.raises(ValueError, match="need a pipeline"):
-            int8.enable(flux_pipeline.transformer, **needs_steps)
+    attention = flux_pipeline.transformer.single_transformer_blocks[0].attn
+    with pytest.raises(ValueError, match="FluxAttention takes no timestep"):
+        int8.enable(attention, end_percent=0.5)
     with pytest.raises(ValueError, match="Linear has no diffusers attention"):
         int8.enable(torch.nn.Linear(1, 1))
     with pytest.raises(ValueError, match="str is neither"):

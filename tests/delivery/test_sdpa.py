@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 from int8_attention import kernel
 from int8_attention.kernel import scaled_dot_product_attention as ours
@@ -90,6 +91,26 @@ def test_it_can_take_torchs_place(card, monkeypatch):
     monkeypatch.setattr(F, "scaled_dot_product_attention", ours)
     short = LEFT_TO_TORCH["short"][0]
     assert torch.equal(F.scaled_dot_product_attention(*short), torchs(*short))
+
+
+@pytest.mark.parametrize("assigned", [False, True])
+@pytest.mark.parametrize("make", [causal_upper_left, causal_lower_right])
+def test_torchs_mask_objects_keep_their_meaning(card, monkeypatch, make, assigned):
+    call = (q[:, :, :60], k, v, make(60, LONG))
+    wanted = torchs(*call).float()
+    if assigned:
+        monkeypatch.setattr(F, "scaled_dot_product_attention", ours)
+    assert (ours(*call) - wanted).norm() < 0.03 * wanted.norm()
+
+
+def test_it_runs_the_kernel_under_another_mode_and_torchs_where_memory_is_short(card, monkeypatch):
+    def full(*_, **__):
+        raise torch.OutOfMemoryError("the card is full")
+
+    with torch.device("cpu"):
+        assert torch.equal(ours(q, k, v), kernel.reference_attention(q, k, v))
+    monkeypatch.setattr(sdpa, "attention", full)
+    assert torch.equal(ours(q, k, v), torchs(q, k, v))
 
 
 def test_one_compiled_graph_chooses_by_the_real_length(card):

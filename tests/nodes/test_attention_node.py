@@ -78,11 +78,12 @@ def test_without_a_gpu_the_workflow_runs_and_says_why(comfy, wan):
     assert summary["unavailable"] and summary["notes"] == ["INT8 cannot run here, so the picture is the stock one."]
 
 
-def test_a_model_that_bypasses_the_hook_is_a_warning(comfy, wan):
+def test_a_pass_in_which_no_block_ran_is_no_warning(comfy, wan, caplog):
     model = wan.model.clone()
     model.set_model_unet_function_wrapper(lambda apply_model, call: call["input"] * 0.5)
-    summary = sample(comfy, wan, model=model)[1]
-    assert summary["level"] == "warning" and "no attention call reached the node" in summary["text"]
+    summary = sample(comfy, wan, model=model, sparsity="balanced")[1]
+    assert (summary["level"], summary["notes"], our_log(caplog)) == ("idle", [], [])
+    assert "No block of the model ran" in summary["text"]
 
 
 @pytest.mark.parametrize("failure", ["interrupt", "other"])
@@ -122,10 +123,11 @@ def test_training_stays_on_stock(comfy, wan, monkeypatch, caplog):
 def test_the_window_follows_the_noise_level(comfy, name, start, end, inside, request):
     calls = BLOCKS_AND_CALLS[name][1]
     summary = sample(comfy, request.getfixturevalue(name), start_percent=start, end_percent=end)[1]
-    counts, took = routes(summary), " to ".join(f"step {step}" for step in inside) or "none"
+    counts, took = routes(summary), " to ".join(f"step {step}" for step in inside)
     assert (counts.get("fast", 0), counts[WINDOW]) == (len(inside) * calls, (4 - len(inside)) * calls)
     assert summary["samplers"][0]["window"] == inside
-    assert summary["notes"] == [f"start_percent to end_percent took {took} of 4."]
+    took = f"{took} of 4" if took else "none of a sampler's 4 steps"
+    assert summary["notes"] == [f"start_percent and end_percent allow INT8 in {took}."]
 
 
 def test_the_window_uses_a_shift_set_after_the_node(comfy, wan):

@@ -24,6 +24,15 @@ def policy(steps=4, **settings):
     return Policy(Settings(**settings), steps)
 
 
+class Takeover(SdpaTakeover):
+    def __init__(self, run):
+        super().__init__()
+        self.run = run
+
+    def take(self, call):
+        return None if isinstance(call, str) else self.run.attend(Site(), call)
+
+
 def error_of(result, call):
     exact = kernel.exact_attention(*call[:4])
     return float((result - exact).norm() / exact.norm())
@@ -89,7 +98,7 @@ def card(monkeypatch):
         ({"stock_backends": ("flash",)}, {}, {"keys": 16, "mask": KEY_MASK[:, :16]}, Declined(SLOWER)),
         ({}, {}, {"dim": 384}, Declined("head dim over 256")),
         ({}, {}, {"keys": 0}, Declined("empty call")),
-        ({}, {}, {"dropout": 0.1}, Declined("needs gradients or dropout")),
+        ({}, {}, {"mask": torch.zeros(1, 40, requires_grad=True)}, Declined("needs gradients or dropout")),
         ({}, {}, {"dtype": torch.float64}, Declined("the model runs in float64")),
         ({}, {}, {"dtype": torch.float32}, Route("fast")),
         ({"max_error": 0}, {}, {"dtype": torch.float32}, Declined("float32 needs the guard, and max_error is 0")),
@@ -285,17 +294,46 @@ def test_sdpa_is_taken_over_only_in_the_block_and_the_thread():
         return functional.scaled_dot_product_attention(q, k, v, **keywords)
 
     stock, causal = sdpa(), sdpa(is_causal=True, scale=0.1)
-    with SdpaTakeover(lambda call: run.attend(Site(), call)), ThreadPoolExecutor(1) as pool:
+    with Takeover(run), ThreadPoolExecutor(1) as pool:
         ours, elsewhere = sdpa(is_causal=True, scale=0.1), pool.submit(sdpa).result()
         flat = functional.scaled_dot_product_attention(q[0], k[0], v[0])
     assert 0 < (ours - causal).norm() < 0.03 * causal.norm()
     assert torch.equal(elsewhere, stock) and torch.equal(sdpa(), stock) and torch.allclose(flat, stock[0], atol=0.02)
-    assert (run.tally.calls()["int8_calls"], run.tally.calls()["declined_calls"]) == (1, 1)
+    assert (run.tally.calls()["int8_calls"], run.tally.calls()["declined_calls"]) == (1, 0)
+
+
+@pytest.mark.parametrize("fault", ["ungrouped heads", "causal and masked", "flat mask", "mask of another type"])
+def test_a_call_that_torch_has_its_own_answer_to_gets_that_answer(fault):
+    run, (q, k, v) = policy(), make_call()[:3]
+    arguments = {
+        "ungrouped heads": (q.repeat(1, 2, 1, 1), k, v),
+        "causal and masked": (q, k, v, KEY_MASK, 0.0, True),
+        "flat mask": (q, k, v, KEY_MASK[0]),
+        "mask of another type": (q, k, v, KEY_MASK.half()),
+    }[fault]
+
+    def answer():
+        try:
+            return functional.scaled_dot_product_attention(*arguments).tolist()
+        except (RuntimeError, IndexError) as error:
+            return str(error)
+
+    torchs = answer()
+    with Takeover(run):
+        assert answer() == torchs
+
+
+def test_the_density_is_of_every_sparse_call_and_not_only_of_the_checked(monkeypatch):
+    run = policy(min_tokens=1, tolerance=0.1)
+    for step, density in enumerate((0.9, 0.3, 0.2, 0.2)):
+        draw_with(monkeypatch, lambda tolerance: (0, 0), density)
+        run.attend(Site(0, step), make_call(keys=128))
+    assert (run.tally.findings()["probes"], run.tally.findings()["density"]) == (1, pytest.approx(0.4))
 
 
 def test_a_taken_call_follows_autocast():
     run, (q, k, v) = policy(), make_call(dtype=torch.float32)[:3]
-    with torch.autocast("cpu", torch.bfloat16), SdpaTakeover(lambda call: run.attend(Site(), call)):
+    with torch.autocast("cpu", torch.bfloat16), Takeover(run):
         result = functional.scaled_dot_product_attention(q, k, v.bfloat16())
     assert result.dtype == torch.bfloat16 and run.tally.calls()["int8_calls"] == 1
 

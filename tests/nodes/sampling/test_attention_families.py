@@ -73,7 +73,7 @@ def test_a_family_is_covered_and_its_blocks_are_its_modules(comfy, blocks_of_cal
     assert blocks_of_calls == expected
     asks = IMAGE_KEY_CALLS.get(name, 0)
     assert (summary["int8_calls"], routes(summary).get(ASKS, 0)) == (len(expected) - asks, asks), summary["text"]
-    assert 0 < distance(latent, plain) < 0.05
+    assert 0 < distance(latent, plain) < 0.05 and summary["share_is_known"], summary["notes"]
 
     assert routes(sample(comfy, work, {"steps": 1}, exact_blocks="-1")[1])[EXACT] == calls[-1]
     latent, summary = sample(comfy, work, {"steps": 1}, exact_blocks="0--1")

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from host import models
+from host import families, models
 from host.patches import distance, patch, routes, sample, spy, stock
 
 
@@ -58,7 +58,7 @@ def test_one_bad_head_moves_one_layer_to_accurate(guarded, flux):
     latent, summary = guarded(flux, lambda result, number, _: number == 1 and result[:, 1].mul_(1.12))
     assert moves(summary) == [(1, "accurate", 1)] and summary["demoted"][0]["error"] == pytest.approx(0.12, abs=0.015)
     assert routes(summary) == {"fast": 12, "accurate": 4}
-    assert summary["notes"] == ["Too inaccurate, and moved to accurate: block 1."]
+    assert summary["notes"] == ['The guard found too much error in block 1, and switched to "accurate" there.']
     assert distance(latent, stock(flux)) < 0.02
 
 
@@ -67,8 +67,26 @@ def test_one_bad_head_moves_one_layer_to_accurate(guarded, flux):
 def test_no_rejected_value_reaches_the_model(guarded, flux, block, factor):
     latent, summary = guarded(flux, lambda result, number, _: number - block in (0, 1) and result.mul_(factor))
     assert moves(summary) == [(block, "accurate", 1), (block, "stock", 1)]
-    assert summary["notes"] == [f"Too inaccurate, and moved to PyTorch's attention: block {block}."]
+    assert summary["notes"] == [
+        f"The guard found too much error in block {block}, and switched to PyTorch's attention there."
+    ]
     assert torch.equal(latent, guarded(flux, exact_blocks=str(block))[0])
+
+
+def test_a_layer_stays_moved_while_its_cache_of_keys_grows(comfy, monkeypatch):
+    from comfy import sample as sampling
+    from comfy import samplers
+
+    work, calls = (
+        families.workload("wan_causal"),
+        spy(comfy, monkeypatch, lambda out, n, how: how["precision"] == "fast" and out.mul_(1.3)),
+    )
+    latent, sigmas = work.latent["samples"], torch.tensor([1.0, 0.6, 0.0])
+    with torch.inference_mode():
+        run = (1.0, samplers.ksampler("ar_video"), sigmas, work.positive, work.negative, latent)
+        sampling.sample_custom(patch(comfy, work.model), sampling.prepare_noise(latent, 0), *run, seed=0)
+    lengths = {row["shape"][3] for row in comfy.last_event("summary")["int8"]}
+    assert len(lengths) == 4 and sum(call["precision"] == "fast" for call in calls) == 8
 
 
 def test_a_cache_of_keys_never_keeps_a_rejected_result(comfy, guarded):

@@ -133,6 +133,31 @@ def test_a_patch_that_computes_attention_itself_wins_and_is_named(comfy, wan):
     assert summary["notes"][-1].endswith("keeps those calls: sparse.override.")
 
 
+@pytest.mark.parametrize(("part", "named"), [(".self_attn", "blocks.self_attn"), ("", "blocks")])
+def test_attention_that_never_reaches_the_node_is_counted_and_named(comfy, part, named):
+    work = models.tiny("wan")
+    model = work.model.clone()
+    model.add_object_patch(f"diffusion_model.blocks.1{part}.forward", lambda x, *_, **__: x)
+    summary = sample(comfy, work, {"steps": 2}, model=model)[1]
+    assert summary["level"] == "warning" and not summary["share_is_known"] and "%" not in summary["text"]
+    assert summary["declined_calls"] == 2 and f"not known: {named} (2). Remove" in summary["notes"][0]
+
+
+@pytest.mark.parametrize("where", ["ffn", "self_attn.q"])
+@pytest.mark.parametrize("same_network", [False, True])
+def test_a_stock_model_sampled_inside_a_patched_one_stays_stock(comfy, wan, where, same_network):
+    inner, got = wan if same_network else models.tiny("wan"), []
+    wanted = stock(inner, steps=1)
+
+    def sample_inside(*_):
+        hook.remove()
+        got.append(stock(inner, steps=1))
+
+    hook = wan.model.model.diffusion_model.blocks[0].get_submodule(where).register_forward_hook(sample_inside)
+    summary = sample(comfy, wan, {"steps": 1}, exact_blocks="0")[1]
+    assert torch.equal(got[0], wanted) and routes(summary) == {"listed in exact_blocks": 2, "fast": 2}
+
+
 @pytest.mark.parametrize("target", ["module", "class"])
 def test_a_pack_that_patches_a_block_while_the_model_runs_keeps_its_effect(comfy, target):
     def with_lazy_patch():

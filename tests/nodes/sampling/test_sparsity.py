@@ -105,16 +105,18 @@ def test_the_kernel_is_told_at_which_end_the_text_stands(comfy, monkeypatch, nam
     assert (bool(differs[:16].any()), bool(differs[-16:].any())) == (not text_last, text_last)
 
 
-@pytest.mark.parametrize(("bad_calls", "ends", "note"), [(1, SPARSE, "a tighter tolerance"), (2, "fast", "fast")])
+@pytest.mark.parametrize(
+    ("bad_calls", "ends", "note"), [(1, SPARSE, "a tighter tolerance"), (2, "fast", "dense attention")]
+)
 def test_the_guard_tightens_a_layer_and_then_sends_it_dense(comfy, wan, monkeypatch, bad_calls, ends, note):
     calls = spy(comfy, monkeypatch, lambda out, n, _: n < bad_calls and out.mul_(1.5), "reference_sparse_attention")
     latent, summary = sample(comfy, wan, sparse_tolerance=0.03, **SELF_ATTENTION)
     first = comfy.module("kernel").tolerance_at(0.03, 0, 0.25)
     assert [call["tolerance"] for call in calls[:3]] == pytest.approx([first, first / 2, first])
     assert [(move["block"], move["step"]) for move in summary["demoted"]] == [(0, 1)] * bad_calls
-    assert summary["demoted"][-1]["to"] == ends and summary["notes"] == [
-        f"Too inaccurate, and moved to {note}: block 0."
-    ]
+    assert summary["demoted"][-1]["to"] == ends and summary["notes"][-1].endswith(
+        f"block 0, and switched to {note} there."
+    )
     assert routes(summary)[SPARSE] == (8 if ends == SPARSE else 4) and distance(latent, stock(wan)) < 0.02
 
 

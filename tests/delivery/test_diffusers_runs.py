@@ -1,0 +1,194 @@
+"""Steps, runs and block numbers in diffusers, and what an enabled model still allows."""
+
+import copy
+import functools
+import gc
+import io
+import weakref
+
+import pytest
+import torch
+from torch.nn import functional
+
+pytest.importorskip("diffusers")
+
+import diffusers
+import tiny_pipelines
+from tiny_pipelines import HEADS, sample
+
+from int8_attention import kernel
+from int8_attention.kernel import diffusers as int8
+from int8_attention.kernel.calls import sdpa
+from int8_attention.kernel.policy import Policy, engine, find_blocks
+
+REFERENCE = {"engine": "reference", "max_error": 0}
+QUARTERS = [(step, (step / 4, (step + 1) / 4)) for step in range(4)]
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The step and its span, for the first attention of each model call."""
+    seen, first, attend = [], {}, Policy.attend
+
+    def watch(self, site, call):
+        if first.setdefault("layer", site.layer) == site.layer:
+            seen.append((site.step, site.span))
+        return attend(self, site, call)
+
+    monkeypatch.setattr(Policy, "attend", watch)
+    return seen
+
+
+@pytest.fixture
+def wan():
+    pipeline = tiny_pipelines.wan()
+    return diffusers.WanPipeline(None, None, None, scheduler=pipeline.scheduler, transformer=pipeline.transformer)
+
+
+def denoise(transformer, timestep):
+    with torch.no_grad():
+        return transformer(torch.ones(1, 16, 1, 8, 8), torch.as_tensor(timestep)[None], torch.ones(1, 4, 32))[0]
+
+
+@pytest.mark.parametrize("scheduler", ["DDIMScheduler", "PNDMScheduler", "HeunDiscreteScheduler"])
+def test_any_scheduler_has_steps(steps, scheduler):
+    pipeline = tiny_pipelines.sdxl()
+    pipeline.scheduler = getattr(diffusers, scheduler).from_config({"steps_offset": 1, "skip_prk_steps": True})
+    int8.enable(pipeline, **REFERENCE, end_percent=0.25)
+    sample(pipeline)
+    assert list(dict.fromkeys(steps)) == QUARTERS
+
+
+def test_two_experts_and_two_prompts_count_one_schedule(steps):
+    pipeline = tiny_pipelines.wan()
+    int8.enable(pipeline, **REFERENCE, end_percent=0.25)
+    prompts = dict(zip(("prompt_embeds", "negative_prompt_embeds"), torch.randn(2, 1, 8, 32), strict=True))
+    pipeline(**prompts, height=32, width=32, num_frames=1, num_inference_steps=4, output_type="latent")
+    assert steps == sorted(2 * QUARTERS)
+
+
+def test_a_hand_written_loop_goes_by_the_pipelines_scheduler_and_may_start_partway(wan, steps):
+    patch = int8.enable(wan, **REFERENCE, sparsity="balanced")
+    wan.scheduler.set_timesteps(4)
+    for first in (0, 0, 2):
+        for timestep in wan.scheduler.timesteps[first:]:
+            denoise(wan.transformer, timestep)
+    assert steps == QUARTERS + QUARTERS + QUARTERS[2:] and "4 of 4 calls" in patch.summary()
+
+
+def test_a_loop_without_a_scheduler_goes_by_its_timesteps_and_says_so(wan, steps):
+    patch = int8.enable(wan.transformer, **REFERENCE, start_percent=0.5)
+    for timestep in 2 * [1000.0, 750.0, 500.0, 250.0]:
+        denoise(wan.transformer, timestep)
+    assert [(step, start) for step, (start, _) in steps] == 2 * [(step, step / 4) for step in range(4)]
+    assert "4 of 8 calls" in patch.summary() and "No scheduler was found" in patch.summary()
+
+
+def test_a_video_in_chunks_has_steps_and_one_summary(steps):
+    network = diffusers.HeliosTransformer3DModel(
+        **HEADS, text_dim=32, freq_dim=32, ffn_dim=32, num_layers=1, rope_dim=(24, 20, 20)
+    )
+    vae = diffusers.AutoencoderKLWan(base_dim=2, dim_mult=[1, 1, 1, 1], num_res_blocks=1).eval()
+    scheduler = diffusers.HeliosScheduler(stages=1, stage_range=[0, 1])
+    pipeline = diffusers.HeliosPipeline(None, None, vae, scheduler, network.eval())
+    patch = int8.enable(pipeline, **REFERENCE, end_percent=0.25)
+    sizes = {"height": 64, "width": 64, "num_frames": 66, "guidance_scale": 1.0, "output_type": "latent"}
+    for _ in range(2):
+        pipeline(prompt_embeds=torch.randn(1, 8, 32), num_inference_steps=4, **sizes)
+        assert "4 of 16 calls" in patch.summary()
+    assert steps == 4 * QUARTERS
+
+
+@pytest.mark.parametrize("how", ["copied", "pickled", "from_pipe", "bare"])
+def test_a_model_follows_whichever_pipeline_calls_it(wan, steps, how):
+    int8.enable(wan.transformer if how == "bare" else wan, engine="reference", sparsity="balanced")
+    wanted, transformer = sample(wan), wan.transformer
+    if how == "pickled":
+        torch.save(transformer, file := io.BytesIO())
+        transformer = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    other = diffusers.WanPipeline(None, None, None, scheduler=copy.deepcopy(wan.scheduler), transformer=transformer)
+    other = copy.deepcopy(wan) if how == "copied" else other
+    assert torch.equal(sample(other), wanted) and steps == 2 * QUARTERS
+    int8.disable(other)
+    assert not torch.equal(sample(other), wanted) and len(steps) == 8
+
+
+def test_an_enabled_model_keeps_no_pipeline_alive():
+    pipeline = tiny_pipelines.flux()
+    int8.enable(pipeline, **REFERENCE)
+    sample(pipeline, steps=1)
+    transformer, encoder = pipeline.transformer, weakref.ref(pipeline.text_encoder_2)
+    del pipeline
+    gc.collect()
+    assert encoder() is None and "_int8_parts" in vars(transformer)
+
+
+@pytest.mark.parametrize("ours_first", [False, True])
+@pytest.mark.parametrize("ours_goes_first", [False, True])
+@pytest.mark.parametrize("other", ["cache", "accelerate"])
+def test_other_hooks_come_and_go_in_any_order(wan, other, ours_first, ours_goes_first):
+    network = wan.transformer
+    if other == "cache":
+        cache = diffusers.PyramidAttentionBroadcastConfig(2, current_timestep_callback=lambda: 0)
+        add, remove = (lambda: network.enable_cache(cache)), network.disable_cache
+    else:
+        hooks = pytest.importorskip("accelerate.hooks")
+        add = functools.partial(hooks.add_hook_to_module, network.blocks[0].attn1, hooks.ModelHook())
+        remove = functools.partial(hooks.remove_hook_from_module, network, recurse=True)
+    ours_first or add()
+    patch = int8.enable(wan, **REFERENCE)
+    ours_first and add()
+    ours_goes_first or remove()
+    denoise(network, 500)
+    int8.disable(wan)
+    ours_goes_first and remove()
+    denoise(network, 400)
+    attention = network.blocks[0].attn1
+    assert patch.int8_calls == 2 and attention.forward.__self__ is attention and not network._forward_pre_hooks
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_settings_hold_with_our_function_in_torchs_place(wan, monkeypatch, compiled):
+    wanted = denoise(wan.transformer, 500)
+    monkeypatch.setattr(sdpa, "_on_a_card", lambda tensor: True)
+    monkeypatch.setattr(sdpa, "is_faster", lambda *_, **__: True)
+    monkeypatch.setattr(sdpa, "attention", engine.reference_attention)
+    monkeypatch.setattr(functional, "scaled_dot_product_attention", kernel.scaled_dot_product_attention)
+    patch = int8.enable(wan, **REFERENCE, exact_blocks=[0])
+    if compiled:
+        wan.transformer.compile(backend="eager", fullgraph=True)
+    torch.testing.assert_close(denoise(wan.transformer, 500), wanted)
+    assert patch.declined == {"listed in exact_blocks": 2}
+
+
+def running_order(network, run):
+    numbered, ran = find_blocks(network), []
+    for name in numbered:
+        network.get_submodule(name).register_forward_pre_hook(lambda *_, name=name: ran.append(name))
+    with torch.no_grad():
+        run()
+    return numbered, ran
+
+
+@pytest.mark.parametrize("name", ["flux", "sana", "qwen_image", "ltx", "hunyuan_video", "sdxl"])
+def test_blocks_are_numbered_in_running_order(name):
+    pipeline = getattr(tiny_pipelines, name)()
+    numbered, ran = running_order(pipeline.components.get("transformer") or pipeline.unet, lambda: sample(pipeline, 1))
+    assert numbered == ran != []
+
+
+def test_z_image_runs_its_noise_refiner_first():
+    sizes = {"dim": 64, "n_heads": 2, "n_kv_heads": 2, "cap_feat_dim": 16, "axes_dims": [8, 12, 12]}
+    model = diffusers.ZImageTransformer2DModel(n_layers=1, n_refiner_layers=1, **sizes).eval()
+    numbered, ran = running_order(model, lambda: model([torch.randn(16, 1, 8, 8)], torch.ones(1), [torch.randn(8, 16)]))
+    assert numbered == ran == ["noise_refiner.0", "context_refiner.0", "layers.0"]
+
+
+def test_flux_3_keeps_its_blocks_in_lists_by_mode():
+    with torch.device("meta"):
+        model = diffusers.Flux3Transformer2DModel(num_layers=1, num_single_layers=1)
+    by_mode = ["mode_blocks.image.0", "mode_blocks.image_cond.0"]
+    assert find_blocks(model) == ["txt_mode_blocks.0", *by_mode, "single_transformer_blocks.0"]
+    as_in_comfyui = torch.nn.Module()
+    as_in_comfyui.content_mode_blocks, as_in_comfyui.txt_mode_blocks = model.mode_blocks, model.txt_mode_blocks
+    assert find_blocks(as_in_comfyui) == [f"content_{name}" for name in by_mode]
