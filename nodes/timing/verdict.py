@@ -70,6 +70,8 @@ def _speed(baseline: Figures, run: Figures) -> str:
 def _without_gain(baseline: Figures, run: Figures) -> str:
     if (share := baseline["attention"]["share"]) < SMALL_SHARE:
         return f"Attention is only {share:.0%} of a step, so little can be gained. Bypass INT8 Attention at this size."
+    if not run["routing"].get("share_is_known", True):
+        return "Some attention was out of INT8's reach. Read why on the INT8 Attention node."
     if (share := run["routing"]["int8_share"]) < 0.5:
         return f"INT8 did only {share:.0%} of attention's work. Read why on the INT8 Attention node."
     if run["int8_settings"]["precision"] == "accurate":

@@ -324,6 +324,23 @@ def test_each_use_of_a_subgraph_has_its_own_summary(editor):
         expect(summary).not_to_contain_text("Not counted")
 
 
+def test_a_summary_gives_no_share_of_work_that_it_did_not_see(editor):
+    ran = {"precision": "fast", "sparse": False, "detour": "too short for sparsity", "shape": [1] * 5}
+    unseen = {"reason": "never reached the node", "backend": "blocks.self_attn", "shape": None}
+    data = {"int8": [ran | {"calls": 12, "share": 1}], "declined": [unseen | {"calls": 28, "share": 0}]}
+    data |= {"int8_calls": 12, "declined_calls": 28, "int8_share": 1, "share_is_known": False, "kernels": ["sm_89"]}
+    shown = editor.page.evaluate(
+        """async (data) => {
+            const { summary } = await import("/extensions/int8-attention/panels/summary.js");
+            const { title, body } = summary.render({ ...data, notes: [], samplers: [] }, { results: [] });
+            return [title, ...body.filter(Boolean).map((part) => part.textContent)].join(" ");
+        }""",
+        data,
+    )
+    assert shown.startswith("12 of 40 attention calls in INT8") and "%" not in shown
+    assert "too short for sparsity?12" in shown and "blocks.self_attn: never reached the node?28" in shown
+
+
 def test_a_panel_follows_size_and_theme_and_text_stays_text(editor):
     node = editor.add("Int8Benchmark", 200, 200)
     table = {"title": MARKUP, "columns": [MARKUP], "rows": [[MARKUP]], "highlight": []}

@@ -92,7 +92,8 @@ def test_two_stages_on_custom_sigmas_with_one_of_them_cached(server):
 
 def notes(comfy, work, profile, model=None, **sampling):
     work = replace(work, model=model or work.model)
-    return " ".join(sample(comfy, work, {"steps": 4, **sampling}, schedule=profile, timestep_scales=True)[1]["notes"])
+    summary = sample(comfy, work, {"steps": 4, **sampling}, schedule=profile, timestep_scales=True)[1]
+    return " ".join(note for note in summary["notes"] if "changed nothing" not in note)  # these layers need no help
 
 
 def test_a_profile_says_when_a_run_is_outside_its_noise_levels(comfy, flux, low_noise_profile):

@@ -128,6 +128,7 @@ def test_sparsity_is_not_advised_for_an_image():
     [
         (148, 12, int8(), "No faster", "only 8% of a step"),
         (150, 100, int8(share=0.1), "No faster", "only 10% of attention's work"),
+        (150, 100, int8() | {"routing": int8()["routing"] | {"share_is_known": False}}, "No faster", "INT8's reach"),
         (180, 100, int8("accurate"), "1.20x as slow", 'precision "fast"'),
         (180, 100, int8(tokens=999), "1.20x as slow", "Bypass INT8 Attention"),
     ],
