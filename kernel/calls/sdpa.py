@@ -37,7 +37,7 @@ def scaled_dot_product_attention(
         # Torch's mask objects hold no values. They act on a call of whatever stands in torch.nn.functional.
         call = (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
         return attn_mask.__torch_function__(functional.scaled_dot_product_attention, (), call)
-    if why_torch_only(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa) or not _on_a_card(query):
+    if not _on_a_card(query) or why_torch_only(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa):
         return torch_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     # A compiler, or a takeover such as `enable`'s, sees the call only as an operator.
     run = SDPA_OPERATOR if torch.compiler.is_compiling() or has_torch_function((query,)) else _faster_of_the_two
@@ -91,7 +91,7 @@ def _is_plain(tensor: object) -> bool:
 
 
 def _on_a_card(tensor: Tensor) -> bool:
-    return tensor.is_cuda
+    return isinstance(tensor, Tensor) and tensor.is_cuda
 
 
 def _faster_of_the_two(

@@ -39,8 +39,11 @@ class Clock:
 
 
 def timestep_argument(network: nn.Module) -> tuple[str, int] | None:
-    """Its name and position."""
-    names = list(inspect.signature(type(network).forward).parameters)[1:]
+    """Its name and position. A wrapper that passes its arguments on, as PEFT's does, has those of what it wraps."""
+    parameters = list(inspect.signature(type(network).forward).parameters.values())[1:]
+    if [each.kind for each in parameters] == [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD]:
+        return next(filter(None, map(timestep_argument, network.children())), None)
+    names = [each.name for each in parameters]
     return next(((name, names.index(name)) for name in ("timestep", "timesteps", "t") if name in names), None)
 
 

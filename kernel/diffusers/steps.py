@@ -38,14 +38,23 @@ class Loop:
             self._begin = levels.index(timestep)
         elif 0 < (index := getattr(scheduler, "begin_index", None) or 0) < len(listed):
             self._begin = levels.index(listed[index])
+        self._listed = listed
+        self._level = self._level_of(scheduler, levels[self._begin] if levels else None)
 
-    def follow(self, timestep: float) -> bool:
+    def _level_of(self, scheduler: Any, default: float | None) -> float | None:
+        index = getattr(scheduler, "step_index", None)
+        return self._listed[index] if index in range(len(self._listed)) else default
+
+    def follow(self, timestep: float, scheduler: Any = None) -> bool:
         """False if the timestep has turned back, and so belongs to another loop."""
         seen = self._seen
         if (timestep - seen[-1]) * (seen[-1] - seen[0]) < 0:
             return False
-        if timestep != seen[-1]:
+        # In bf16, neighbouring timesteps can be one number. A scheduler that keeps count still tells them apart.
+        level = self._level_of(scheduler, self._level)
+        if timestep != seen[-1] or level != self._level:
             seen.append(timestep)
+        self._level = level
         return True
 
     def site(self, settings: StepSettings) -> Site:
@@ -79,7 +88,7 @@ class Steps:
         pipeline, run = _pipeline_call() or (self._pipeline and self._pipeline(), None)
         scheduler, loop = getattr(pipeline, "scheduler", None), self.loop
         goes_on = loop and run in (None, self.run) and getattr(scheduler, "timesteps", None) is loop.timesteps
-        if not (loop and goes_on and loop.follow(timestep)):
+        if not (loop and goes_on and loop.follow(timestep, scheduler)):
             loop = self.loop = Loop(timestep, scheduler)
             self.run = run or loop
         return loop.site(self.settings)

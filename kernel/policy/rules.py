@@ -107,7 +107,9 @@ class Policy:
             else:
                 # The reason for a raised precision, or else for dense attention.
                 return rung, Route(route.precision, site.k_range, detour=detours[-1] if detours else None)
-        return len(self._ladder), Declined(detours[-1], exact=Detour.GUARD in detours or site.least != LADDER[0])
+        # A call that was to be more exact than the settings must not fall to another 8-bit kernel.
+        exact = layer.rung > 0 or site.least != LADDER[0] or Detour.WARM_UP in detours[-2:-1]
+        return len(self._ladder), Declined(detours[-1], exact)
 
     def _detour(self, site: Site, fit: Fit, route: Route) -> str | None:
         """What the settings, the profile or the call's form have against a rung."""
@@ -117,7 +119,7 @@ class Policy:
             return Detour.PROFILE
         if route.tolerance:
             return site.dense or (Detour.DENSE_BLOCK if site.block in self.settings.dense_blocks else None)
-        warms_up = site.dense is Detour.WARM_UP and not fit.refusals[self._ladder[0].name]
+        warms_up = site.dense is Detour.WARM_UP and self.settings.tolerance and not fit.refusals[self._ladder[0].name]
         return Detour.WARM_UP if warms_up and route.precision != PRECISIONS[-1] else None
 
     def _tolerance(self, site: Site) -> float:

@@ -343,3 +343,14 @@ def test_a_mask_is_dense_where_the_kernel_says_so():
     assert make_call(mask=KEY_MASK.repeat(24, 1)).has_dense_mask
     q, k, v, by_head = make_call(mask=KEY_MASK.repeat(2, 1, 1))[:4]
     assert not Call(q, k, v, by_head).has_dense_mask and Call(q, k[:, :1], v[:, :1], by_head).has_dense_mask
+
+
+def test_a_warm_up_does_nothing_without_sparsity():
+    call = Call(*torch.zeros(3, 1, 1, 8, 32))
+    assert Policy(Settings(engine="reference")).choose(Site(dense=Detour.WARM_UP), call).precision == "fast"
+
+
+def test_a_warm_up_call_that_accurate_cannot_take_gets_exact_attention():
+    call, policy = Call(*torch.zeros(3, 1, 1, 8, 32)), Policy(Settings(engine="reference", tolerance="balanced"))
+    policy.engine.fit(call).refusals["accurate"] = "stock attention is faster at this size"
+    assert policy.choose(Site(dense=Detour.WARM_UP), call).exact
