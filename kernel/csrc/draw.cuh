@@ -90,7 +90,7 @@ private:
 };
 
 // One warp per work item.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 4)
     int8_attention_draw(const __grid_constant__ Buffers buffers, const __grid_constant__ Problem problem) {
     const u32 index = warp_job(), lane = threadIdx.x % 32;
     if (index >= work_items(problem)) return;

@@ -28,7 +28,7 @@ class Forward:
     def __init__(self, module: nn.Module, place: Place) -> None:
         self._module = module
         self._place: Place | None = place
-        self._own = type(module).forward  # unbound, since pickle would look a method up and find ours
+        self._own = type(module).forward  # unbound: a saved method is looked up by name, and would be ours
         innermost = _holders(module, self._own.__get__(module))
         self._inner = None if innermost or "forward" not in vars(module) else module.forward  # someone else's
         for holder, name in innermost or [(module, "forward")]:

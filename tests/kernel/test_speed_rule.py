@@ -261,7 +261,9 @@ def test_the_callers_modes_and_random_state_play_no_part(card, monkeypatch):
 
     monkeypatch.setattr(speed_trial, "_sdpa", sdpa)
     state, overheard = torch.get_rng_state(), []
-    with SdpaTakeover(overheard.append), torch.inference_mode():
+    takeover = SdpaTakeover()
+    takeover.take = overheard.append
+    with takeover, torch.inference_mode():
         assert not takes_flux()
     assert not overheard and torch.equal(state, torch.get_rng_state())
 
