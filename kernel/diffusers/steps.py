@@ -42,7 +42,7 @@ class Loop:
         self._level = self._level_of(scheduler, levels[self._begin] if levels else None)
 
     def _level_of(self, scheduler: Any, default: float | None) -> float | None:
-        index = getattr(scheduler, "step_index", None)
+        index: Any = getattr(scheduler, "step_index", None)
         return self._listed[index] if index in range(len(self._listed)) else default
 
     def follow(self, timestep: float, scheduler: Any = None) -> bool:
