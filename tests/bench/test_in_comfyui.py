@@ -1,22 +1,12 @@
 import re
 
-import pytest
 import torch
 
 from int8_attention.bench import shapes
 from int8_attention.bench.comfyui import call_time, step_time, two_samplers
 from int8_attention.bench.comfyui.host import Host
 from int8_attention.bench.meters import Stopwatch
-from int8_attention.bench.quality.model import SmallWan
 from int8_attention.bench.quality.video import Grid
-
-
-@pytest.fixture(scope="module")
-def small_wan():
-    torch.manual_seed(0)
-    model = SmallWan().requires_grad_(False)
-    model.to_pixels.normal_(std=0.03)
-    return model
 
 
 def test_step_time_reports_every_row(comfy, capsys, monkeypatch):

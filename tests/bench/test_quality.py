@@ -16,7 +16,6 @@ from int8_attention.bench.cli import main
 from int8_attention.bench.quality import command, entrants, footage, training, weights
 from int8_attention.bench.quality.entrants import STOCK, Entrant
 from int8_attention.bench.quality.judge import Judge
-from int8_attention.bench.quality.model import SmallWan
 from int8_attention.bench.quality.prompted import CFG, WORDS, Prompted
 from int8_attention.bench.quality.scores import MAX_PSNR, Figures, Score, Scores
 from int8_attention.bench.quality.video import LAYERS, Grid
@@ -25,17 +24,9 @@ TINY = ["--grid", "2", "3", "4", "--steps", "2", "--seeds", "1"]
 
 
 @pytest.fixture(scope="module")
-def model():
-    torch.manual_seed(0)
-    model = SmallWan().requires_grad_(False)
-    model.to_pixels.normal_(std=0.03)
-    return model
-
-
-@pytest.fixture(scope="module")
-def file(model, tmp_path_factory):
+def file(small_wan, tmp_path_factory):
     path = tmp_path_factory.mktemp("weights") / "model.safetensors"
-    weights.save(model, path)
+    weights.save(small_wan, path)
     return path
 
 
@@ -60,8 +51,8 @@ def biased(gain):
     return Entrant(f"gain {gain}", "dense", attention)
 
 
-def test_gain_is_the_planted_bias_and_psnr_falls_with_it(model):
-    same, slight, strong = (score.figures for score in judged(model, *map(biased, (0, 0.02, 0.2)), seeds=range(5)))
+def test_gain_is_the_planted_bias_and_psnr_falls_with_it(small_wan):
+    same, slight, strong = (score.figures for score in judged(small_wan, *map(biased, (0, 0.02, 0.2)), seeds=range(5)))
     assert (slight.gain, strong.gain) == pytest.approx((0.02, 0.2), rel=0.05)
     assert len(strong.psnr) == 5 and MAX_PSNR >= same.median_psnr > slight.median_psnr > strong.median_psnr + 10
 
@@ -124,10 +115,10 @@ def test_results_of_version_1_say_that_ours_had_a_warm_up():
     assert scores.title.startswith("Small video model") and "first fifth of the steps dense" in scores.notes()[0]
 
 
-def test_a_kernel_that_fails_costs_only_its_own_row(model):
+def test_a_kernel_that_fails_costs_only_its_own_row(small_wan):
     spoiled = Entrant("spoiled", "dense", lambda q, k, v, place: (q * torch.nan, None))
     crashing = Entrant("crashing", "dense", lambda *_: 1 / 0)
-    details = [score.detail for score in judged(model, spoiled, crashing, biased(0.1))]
+    details = [score.detail for score in judged(small_wan, spoiled, crashing, biased(0.1))]
     assert details == ["its videos are not finite", "division by zero", ""]
 
 
@@ -166,7 +157,7 @@ def test_a_timed_run_has_sparse_peers_a_figure_and_a_report_from_its_json(file, 
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "dropped"), [("model", "0"), ("prompted", "90")])
+@pytest.mark.parametrize(("name", "dropped"), [("small_wan", "0"), ("prompted", "90")])
 def test_every_variant_is_timed_and_scored_on_a_gpu(name, dropped, request, tmp_path):
     weights.save(request.getfixturevalue(name), file := tmp_path / "model.safetensors")
     size = ["--grid", "4", "16", "16", "--steps", "2", "--seeds", "1", "--dropped", dropped]
