@@ -10,6 +10,7 @@ from ..kernel import PRECISIONS, TOLERANCES
 from ..kernel.policy import DEFAULT_MAX_ERROR, Settings
 from ..kernel.policy.block_list import BlockList
 from .host import CATEGORY, advanced
+from .limits import read_limits
 from .patching import ScheduleLink, engine_input, min_tokens_input, stock_backends
 from .sampling.hook import KEY
 from .sampling.patch import Patch
@@ -176,9 +177,9 @@ class Int8Attention(io.ComfyNode):
         dense_last_steps: int = 0,
         dense_blocks: str = "",
     ) -> io.NodeOutput:
-        if start_percent > end_percent:
-            raise ValueError(f"start_percent ({start_percent:g}) is after end_percent ({end_percent:g}).")
-        warnings = []
+        exact, dense, tolerance, warnings = read_limits(
+            (start_percent, end_percent), exact_blocks, dense_blocks, sparsity, sparse_tolerance, dense_last_steps
+        )
         if timestep_scales and schedule is None:
             warnings.append(
                 "timestep_scales is on, but there is no schedule, so every scale is 1. "
@@ -187,15 +188,6 @@ class Int8Attention(io.ComfyNode):
         if schedule and not timestep_scales:
             schedule = None
             warnings.append("The schedule was not used, because timestep_scales is off.")
-        exact, dense = BlockList.parse(exact_blocks), BlockList.parse(dense_blocks, "dense_blocks")
-        if sparsity == "off":
-            # Not sparse_warm_up, which workflows from release 0.2 hold at that release's default.
-            given = {
-                "sparse_tolerance": sparse_tolerance,
-                "dense_last_steps": dense_last_steps,
-                "dense_blocks": dense.ranges,
-            }
-            warnings += [f"{name} was not used, because sparsity is off." for name in given if given[name]]
         if isinstance(schedule, Profile):
             schedule.check_model(ModelId.of(model.model))
         settings = Settings(
@@ -204,7 +196,7 @@ class Int8Attention(io.ComfyNode):
             engine,
             max_error=max_error,
             include_exact_calls=include_exact_calls,
-            tolerance=0.0 if sparsity == "off" else sparse_tolerance or sparsity,
+            tolerance=tolerance,
             stock_backends=stock_backends(),
         )
         by_noise = NoiseSettings(start_percent, end_percent, sparse_warm_up, dense_last_steps, schedule, profile_scales)

@@ -12,6 +12,7 @@ from ...kernel.policy.block_list import BlockList
 from ...kernel.policy.effects import Asked
 from ..attention import Int8Attention
 from ..host import send
+from ..limits import read_limits
 from ..sampling.summary import Run, summarize
 from .run import Steps, WrapperRun
 from .views import ModelView
@@ -87,14 +88,10 @@ class Int8WanVideoWrapper(io.ComfyNode):  # a subclass of the node would inherit
         sparse_tolerance: float = 0.0,
         dense_blocks: str = "",
     ) -> io.NodeOutput:
-        if start_percent > end_percent:
-            raise ValueError(f"start_percent ({start_percent:g}) is after end_percent ({end_percent:g}).")
-        exact, dense = BlockList.parse(exact_blocks), BlockList.parse(dense_blocks, "dense_blocks")
-        unused = {"sparse_tolerance": sparse_tolerance, "dense_blocks": dense.ranges} if sparsity == "off" else {}
-        warnings = [f"{name} was not used, because sparsity is off." for name in unused if unused[name]]
-        tolerance = 0.0 if sparsity == "off" else sparse_tolerance or sparsity
+        window = start_percent, end_percent
+        exact, dense, tolerance, warnings = read_limits(window, exact_blocks, dense_blocks, sparsity, sparse_tolerance)
         settings = Settings(precision, min_tokens, engine, max_error=max_error, tolerance=tolerance)
-        patch = WrapperPatch(cls.hidden.unique_id, settings, (start_percent, end_percent), exact, dense, warnings)
+        patch = WrapperPatch(cls.hidden.unique_id, settings, window, exact, dense, warnings)
         clone = model.clone()
         clone.model = ModelView.of(clone.model, patch.start)
         return io.NodeOutput(clone)
