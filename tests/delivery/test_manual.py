@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from checkout import ROOT
+from checkout import ROOT, files
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -20,6 +20,26 @@ def test_links_lead_to_files():
     links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text("utf-8"))]
     assert [f"{page.name}: {link}" for page, link in links if not (page.parent / link).exists()] == []
     assert {(page.parent / link).resolve() for page, link in links if page == PAGES[0]} >= set(PAGES[1:])
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_anchors_lead_to_headings():
+    links = [(page, *link) for page in PAGES for link in re.findall(r"\]\(([^)#:]*)#(.+?)\)", page.read_text("utf-8"))]
+    lost = [link for link in links if link[2] not in anchors(link[0].parent / (link[1] or link[0].name))]
+    assert links and lost == []
+
+
+def test_pages_that_code_names_exist_and_every_template_is_listed():
+    names = [name for name in files() if not name.startswith("tests/") and not name.endswith((".jpg", ".png"))]
+    text = "\n".join((ROOT / name).read_text("utf-8") for name in names)
+    pages = set(re.findall(r"(?<![/\w])(docs/[a-z]+\.md)#?([\w-]*)", text))
+    assert pages and [each for each in pages if each[1] not in {"", *anchors(ROOT / each[0])}] == []
+    templates = {path.stem for path in ROOT.glob("workflows/*.json")}
+    assert set(re.findall(r"`(int8_\w+)`", (ROOT / "docs" / "nodes.md").read_text("utf-8"))) == templates
 
 
 def test_the_diffusers_sample(monkeypatch):
