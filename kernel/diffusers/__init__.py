@@ -54,7 +54,7 @@ def enable(
         start_percent, end_percent: the part of the scheduler's steps, from 0 to 1, that runs in INT8.
         exact_blocks: blocks of each denoiser that stay on stock attention, such as "0, 38-39, -1" or [0, -1].
         max_error: a layer whose measured error is over this moves to a safer path. 0 turns the guard off.
-        sparsity: "off", "balanced", "aggressive", or the most relative error that skipping tiles may add.
+        sparsity: "off", "balanced", "aggressive", or the relative error that skipping tiles may add, by an estimate.
         warm_up: the part of the INT8 steps that runs dense in "accurate" before sparse attention starts.
         seed: of sparse attention's draws.
         dense_last_steps, dense_blocks: with sparsity, these skip nothing, and stay in INT8.
