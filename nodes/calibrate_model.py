@@ -44,8 +44,8 @@ class Int8CalibrateModel(io.ComfyNode):
         node = cls.hidden.unique_id
 
         def show(findings: Findings) -> None:
-            sigmas = findings.sigmas()
-            send("watch", node, {"sigmas": sigmas, "problem": None if sigmas else findings.why_empty()})
+            problem = None if findings.can_make_profile() else findings.why_empty()
+            send("watch", node, {"sigmas": findings.sigmas(), "problem": problem})
 
         watch = Watch(node, watch_settings(min_tokens, engine), show)
         return io.NodeOutput(watch.attach(model), watch)
@@ -74,7 +74,7 @@ class Int8CalibrationResult(io.ComfyNode):
     def execute(cls, latent: dict[str, Any], error_budget: float, calibration: Watch | None = None) -> io.NodeOutput:
         runs = RUNS.behind(calibration, latent["samples"], cls.hidden, "latent") if calibration else []
         findings = Findings.total([run.result for run in runs]) if runs else None
-        if findings and findings.figures:
+        if findings and findings.can_make_profile():
             return outputs_of(findings, error_budget, latent)
         # The latent is on its way to a picture, so this is no error.
         panel = {"problem": findings.why_empty() if findings else NOT_WATCHED}

@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.overrides import has_torch_function
 
 from .._ops import add_op_namespace_prefix
-from ..contract.errors import AttentionError, KernelUnavailable
+from ..contract.errors import AttentionError, KernelUnavailable, is_out_of_memory
 from ..contract.masks import runs_dense
 from ..reference.exact import token_major_like
 from ..runtime.speed_rule import is_faster
@@ -104,8 +104,11 @@ def _faster_of_the_two(
             return attention(q, k, v, mask, scale=scale, causal=causal)
     except KernelUnavailable as reason:
         _warn_once(str(reason))
-    except (AttentionError, torch.OutOfMemoryError):
+    except AttentionError:
         pass  # Torch either takes the call or has its own words for the fault.
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
     return torch_attention(q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=enable_gqa)
 
 

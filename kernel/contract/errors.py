@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import torch
+
 
 class AttentionError(ValueError):
     """Bad or unsupported input, raised before anything is launched. `argument` names the argument at fault."""
@@ -13,3 +15,9 @@ class AttentionError(ValueError):
 
 class KernelUnavailable(AttentionError):
     """This machine cannot run the kernel, or this variant of it. The message says why and what to do."""
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Torch has a class only for its own allocator's failure. CUDA's and cuBLAS's come as other runtime errors."""
+    signs = ("CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)

@@ -18,7 +18,7 @@ from ..policy.block_list import BlockList
 from ..policy.blocks import uncompiled
 from ..policy.effects import Asked
 from . import backend
-from .offer import Clock, timestep_argument
+from .offer import Clock, timestep_arguments
 from .patch import Denoiser, Patch, Place
 from .steps import Steps, StepSettings
 from .takeover import Forward
@@ -82,7 +82,7 @@ def enable(
         if faults := exact.warnings(len(blocks)) + dense.warnings(len(blocks)):
             raise ValueError(" ".join(faults))
         own = replace(settings, exact_blocks=exact.resolve(len(blocks)), dense_blocks=dense.resolve(len(blocks)))
-        if not timestep_argument(network) and (
+        if not timestep_arguments(network) and (
             by_step.scales or (start_percent, end_percent, warm_up, dense_last_steps) != (0, 1, 0, 0)
         ):
             raise ValueError(f"{type(network).__name__} takes no timestep, so no setting can depend on the step.")
@@ -94,8 +94,8 @@ def enable(
     disable(pipeline)
     for network, (whole, modules) in places.items():
         parts: list[Any] = [Forward(module, place) for module, place in modules.items()]
-        if argument := timestep_argument(network):
-            parts.append(network.register_forward_pre_hook(Clock(whole, *argument), with_kwargs=True))
+        if positions := timestep_arguments(network):
+            parts.append(network.register_forward_pre_hook(Clock(whole, positions), with_kwargs=True))
         vars(network)["_int8_parts"] = parts
     return patch
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -17,34 +18,40 @@ from ..policy import Call
 from ..reference.exact import token_major_like
 from .patch import Place
 
+# The names of a timestep, the likeliest first. A model of several media has one for each, such as `vision_timesteps`.
+TIMESTEPS = (r"t|timesteps?", r"(\w+_)?(time|timesteps?|timestep_ratio|sigmas?)")
+
 
 class Clock:
     """A denoiser's forward pre-hook, which reports each call's timestep."""
 
-    def __init__(self, place: Place, name: str, position: int) -> None:
-        self._place, self._name, self._position = place, name, position
+    def __init__(self, place: Place, positions: dict[str, int]) -> None:
+        self._place, self._positions = place, positions
 
     def __call__(self, network: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        by_position = self._position < len(args)
-        given = args[self._position] if by_position else kwargs.get(self._name)
-        if not isinstance(given, (Tensor, int, float)):
+        for name, position in self._positions.items():
+            by_position = position < len(args)
+            given = args[position] if by_position else kwargs.get(name)
+            if isinstance(given, (int, float)) or (isinstance(given, Tensor) and given.numel()):
+                break
+        else:
             return None
         if not torch.compiler.is_compiling():
             return self._place.denoiser.begin(torch.as_tensor(given).detach())
         # The model goes on with the operator's result, which keeps it in the graph and ahead of the blocks.
         timestep = _BEGIN(self._place.handle, torch.as_tensor(given))
         if by_position:
-            return (*args[: self._position], timestep, *args[self._position + 1 :]), kwargs
-        return args, {**kwargs, self._name: timestep}
+            return (*args[:position], timestep, *args[position + 1 :]), kwargs
+        return args, {**kwargs, name: timestep}
 
 
-def timestep_argument(network: nn.Module) -> tuple[str, int] | None:
-    """Its name and position. A wrapper that passes its arguments on, as PEFT's does, has those of what it wraps."""
+def timestep_arguments(network: nn.Module) -> dict[str, int]:
+    """Their positions by name. A wrapper that passes its arguments on, as PEFT's does, has those of what it wraps."""
     parameters = list(inspect.signature(type(network).forward).parameters.values())[1:]
     if [each.kind for each in parameters] == [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD]:
-        return next(filter(None, map(timestep_argument, network.children())), None)
+        return next(filter(None, map(timestep_arguments, network.children())), {})
     names = [each.name for each in parameters]
-    return next(((name, names.index(name)) for name in ("timestep", "timesteps", "t") if name in names), None)
+    return {name: names.index(name) for pattern in TIMESTEPS for name in names if re.fullmatch(pattern, name)}
 
 
 def offer(place: Place, *arguments: Any) -> list[Tensor]:

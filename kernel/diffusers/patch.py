@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..policy import EXACT_BACKEND, Call, Declined, Policy, Settings, Site, Tally
 from ..policy.effects import Asked, effects
+from ..policy.probe import is_capturing
 from ..policy.report import count_line, measured_line, move_lines
 from .steps import ASSUMED_STEPS, Loop, Steps, StepSettings
 
@@ -24,6 +25,7 @@ NO_SCHEDULE = (
     "No scheduler was found, so the steps were placed by their timesteps alone, and dense_last_steps cannot act. "
     "Give `enable` the pipeline whose scheduler the loop uses."
 )
+CAPTURED = "A CUDA graph was captured. Its replays repeat one step's choices, and are neither checked nor counted."
 
 logger = logging.getLogger("int8_attention")
 
@@ -36,6 +38,7 @@ class Patch:
         self.declined: Counter[str] = Counter()
         self._run: object = None
         self._tally = Tally()
+        self._captured = False
         self._asked, self._steps = asked or Asked(), steps or Steps(StepSettings())
 
     def summary(self) -> str:
@@ -45,6 +48,8 @@ class Patch:
         lines += [effect.text for effect in effects(self._asked, calls, findings)]
         if loop and not loop.has_schedule and (self._asked.sparsity or self._steps.settings != StepSettings()):
             lines.append(NO_SCHEDULE)
+        if self._captured:
+            lines.append(CAPTURED)
         return "\n".join(filter(None, lines))
 
     def _tally_of_run(self) -> Tally:
@@ -69,6 +74,9 @@ class Denoiser:
         self._calls: Counter[str] = Counter()  # they stand in for the steps of a model that takes no timestep
 
     def begin(self, timestep: Tensor) -> None:
+        if is_capturing():  # the graph holds the step of the call before it
+            self._patch._captured = True
+            return
         settings, steps = self._policy.settings, self._patch._steps
         # Reading it waits for the GPU. Some models have a timestep for each frame or token.
         matters = settings.max_error or settings.tolerance or steps.settings != StepSettings()

@@ -16,13 +16,14 @@ WHY_DENSE: dict[str, tuple[str, str]] = {
         "It needs a longer or larger video, so turn it off here.",
     ),
     Detour.DENSE_ONLY: ("the calls have a mask or a form that only dense attention takes", "Turn it off here."),
-    Detour.WARM_UP: ('the warm-up runs dense, in "accurate"', "A warm-up of 0 is faster."),
+    Detour.WARM_UP: ("the warm-up runs dense, at a higher precision", "A warm-up of 0 is faster."),
     Detour.LAST_STEPS: ("dense_last_steps covers those steps", "Lower it for more speed."),
     Detour.DENSE_BLOCK: ("dense_blocks lists those blocks", "List fewer for more speed."),
     Detour.PROFILE: ("the profile raises the precision", "Disconnect it, or calibrate with a larger error_budget."),
     Detour.OVER_BUDGET: ("the profile asks for 16 bits", "Disconnect it, or calibrate with a larger error_budget."),
     Detour.GUARD: ("the guard found too much error", "Try a lower tolerance, or turn sparsity off."),
     Detour.MEMORY: ("there was no memory for it", "Free some video memory."),
+    Detour.GRAPH: ("a CUDA graph would repeat one draw at every step", "Use either the graph or sparsity."),
 }
 
 
@@ -76,7 +77,7 @@ def _scales(kind: str, calls: dict[str, Any]) -> Iterator[Effect]:
         return sum(row["share"] for row in calls["int8"] + calls["declined"] if row.get(key) == value)
 
     applied, overridden = share("scale", "applied"), share("scale", "overridden")
-    raised = share("detour", Detour.PROFILE) + share("reason", Detour.OVER_BUDGET)
+    raised = share("detour", Detour.PROFILE) + share("reason", Detour.PROFILE) + share("reason", Detour.OVER_BUDGET)
     if overridden:
         text = f"The {kind}'s scales did nothing in {_part(overridden, calls)}: sparse calls take none."
         yield Effect(f"{text} Turn sparsity off to use them.", warns=overridden > applied)

@@ -11,7 +11,7 @@ from ..calls.dense import attention
 from ..calls.sparse import sparse_attention
 from ..contract.checks import INPUT_TYPES
 from ..contract.errors import KernelUnavailable
-from ..contract.tiles import MAX_HEAD_DIM, PRECISIONS
+from ..contract.tiles import MAX_HEAD_DIM
 from ..reference.attention import reference_attention, reference_sparse_attention
 from ..runtime.cards import kernel_name
 from ..runtime.speed_rule import is_faster, is_sparse_faster
@@ -19,6 +19,7 @@ from .call import Call
 from .route import Detour, Route
 
 ENGINES = ("auto", "reference")
+SLOWER = "stock attention is faster at this size"
 WIDEST_SPARSE_HEAD = 128
 
 
@@ -26,7 +27,8 @@ class Fit(NamedTuple):
     """What holds for every call with the same sizes, types and device."""
 
     kernel: str | None  # None where it cannot run at all
-    refusals: dict[str, str | None]  # by a route's name, why such calls cannot take it
+    obstacle: str | None  # to every route
+    refusals: dict[str, str | None]  # by the name of each route that was asked about, why such calls do not take it
 
 
 class Engine:
@@ -53,6 +55,12 @@ class Engine:
         )
         return self._fits.get(key) or self._fits.setdefault(key, self._examine(call))
 
+    def refusal(self, route: Route, call: Call, fit: Fit) -> str | None:
+        """For a call with no obstacle. The first question about a dense route compiles and times it."""
+        if route.name not in fit.refusals:
+            fit.refusals[route.name] = self._sparse_refusal(call) if route.tolerance else self._slower(route, call)
+        return fit.refusals[route.name]
+
     def run(self, route: Route, call: Call) -> tuple[Tensor, Tensor | None]:
         """The result, and for a sparse route each head's density. Raises AttentionError as the kernel does."""
         q, k, v, mask = call[:4]
@@ -74,11 +82,10 @@ class Engine:
         try:
             name = "reference" if self._reference else kernel_name(call.q.device, head_dim=head_dim)
         except KernelUnavailable as error:
-            return Fit(None, dict.fromkeys(PRECISIONS, str(error)))
-        refusals = {precision: self._refusal(call, precision) for precision in PRECISIONS}
-        return Fit(name, refusals | {f"sparse {precision}": self._sparse_refusal(call) for precision in PRECISIONS})
+            return Fit(None, str(error), {})
+        return Fit(name, self._obstacle(call), {})
 
-    def _refusal(self, call: Call, precision: str) -> str | None:
+    def _obstacle(self, call: Call) -> str | None:
         q, shape = call.q, call.shape
         if shape is None:
             return "unknown tensor layout"
@@ -91,12 +98,14 @@ class Engine:
             return f"head dim over {MAX_HEAD_DIM}"
         if 0 in shape:
             return "empty call"
-        if self._min_tokens:
-            return "shorter than min_tokens" if min(queries, keys) < self._min_tokens else None
-        kind: dict[str, Any] = {"dtype": q.dtype, "masked": call.mask is not None, "backends": self._stock_backends}
-        if self._reference or is_faster(q.device, *shape, precision, call.has_dense_mask, **kind):
+        return "shorter than min_tokens" if min(queries, keys) < self._min_tokens else None
+
+    def _slower(self, route: Route, call: Call) -> str | None:
+        q, shape = call.q, call.shape
+        if self._reference or self._min_tokens or shape is None:
             return None
-        return "stock attention is faster at this size"
+        kind: dict[str, Any] = {"dtype": q.dtype, "masked": call.mask is not None, "backends": self._stock_backends}
+        return None if is_faster(q.device, *shape, route.precision, call.has_dense_mask, **kind) else SLOWER
 
     def _sparse_refusal(self, call: Call) -> str | None:
         if call.shape is None or call.causal or call.has_dense_mask or call.lse_out is not None:

@@ -29,6 +29,11 @@ class Reading(NamedTuple):
     density: float | None = None  # the share of tiles that a sparse call computed
 
 
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being recorded, which any wait for the device would break."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def sample_rows(queries: int, count: int, seed: int) -> list[int]:
     """Up to `count` rising rows, one at a random place in each stretch, so that no frame size keeps step with them.
 

@@ -31,6 +31,7 @@ class Detour(str, Enum):
     OVER_BUDGET = "over the profile's error budget"
     GUARD = "over max_error"
     MEMORY = "out of memory"
+    GRAPH = "captured in a CUDA graph"
 
     def __str__(self) -> str:
         return self.value

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from ..contract.errors import AttentionError, KernelUnavailable
+from ..contract.errors import AttentionError, KernelUnavailable, is_out_of_memory
 from ..contract.sparsity import tolerance_at
 from ..contract.tiles import PRECISIONS
 from .call import Call
-from .engine import Engine, Fit
+from .engine import SLOWER, Engine, Fit
 from .guard import DEFAULT_MAX_ERROR, Guard, Layer
-from .probe import Probe
+from .probe import Probe, is_capturing
 from .route import EXACT_BACKEND, LADDER, STOCK, Declined, Detour, Route, Site
 from .tally import Move, Tally
 
@@ -57,7 +57,7 @@ class Policy:
     def choose(self, site: Site, call: Call) -> Route | Declined:
         """How the call would run now. It runs nothing."""
         fit = self.engine.fit(call)
-        return self._decline(site, call, fit) or self._climb(site, fit, self._guard.layer(site, call), {})[1]
+        return self._decline(site, call, fit) or self._climb(site, call, fit, self._guard.layer(site, call), {})[1]
 
     def attend(self, site: Site, call: Call, backend: str = EXACT_BACKEND) -> Tensor | Declined:
         """Runs and counts the call, or says why the caller must. `backend` names what would run without us."""
@@ -73,7 +73,7 @@ class Policy:
             return Declined("listed in exact_blocks", exact=True)
         if fit.kernel and site.least == STOCK:
             return Declined(Detour.OVER_BUDGET.value, exact=True)
-        if reason := fit.refusals[settings.precision]:
+        if reason := fit.obstacle or self._refusal(call, fit):
             return Declined(reason)
         if not site.in_window:
             return Declined("outside start_percent to end_percent")
@@ -87,18 +87,24 @@ class Policy:
             return Declined("needs gradients or dropout")
         return None
 
-    def _climb(self, site: Site, fit: Fit, layer: Layer, faults: dict[str, str]) -> tuple[int, Route | Declined]:
+    def _refusal(self, call: Call, fit: Fit) -> str | None:
+        """A sparse call can be faster than stock attention where a dense one is not."""
+        if self.settings.tolerance and not self.engine.refusal(self._ladder[0], call, fit):
+            return None
+        return self.engine.refusal(Route(self.settings.precision), call, fit)
+
+    def _climb(
+        self, site: Site, call: Call, fit: Fit, layer: Layer, faults: dict[str, str]
+    ) -> tuple[int, Route | Declined]:
         """The cheapest rung that the layer, the site and the call all allow, and its route."""
-        detours = []
+        detours: list[str] = []
         for rung, route in enumerate(self._ladder):
-            if (
-                detour := self._detour(site, fit, route)
-                or (rung < layer.rung and Detour.GUARD)
-                or faults.get(route.name)
-            ):
+            fault = Detour.GUARD if rung < layer.rung else faults.get(route.name)
+            if detour := self._detour(site, call, fit, route, detours) or fault:
                 detours.append(str(detour))
-            elif refusal := fit.refusals[route.name]:
-                detours.append(faults.get(self.settings.precision, refusal))
+            elif refusal := self.engine.refusal(route, call, fit):
+                if refusal != SLOWER:  # or else the cause is whatever kept the call from a faster rung
+                    detours.append(refusal)
                 break
             elif route.tolerance:
                 # Nothing of the prompt goes in: CFG would multiply any difference between its two draws.
@@ -108,19 +114,20 @@ class Policy:
                 # The reason for a raised precision, or else for dense attention.
                 return rung, Route(route.precision, site.k_range, detour=detours[-1] if detours else None)
         # A call that was to be more exact than the settings must not fall to another 8-bit kernel.
-        exact = layer.rung > 0 or site.least != LADDER[0] or Detour.WARM_UP in detours[-2:-1]
+        exact = layer.rung > 0 or site.least != LADDER[0] or Detour.WARM_UP in detours
         return len(self._ladder), Declined(detours[-1], exact)
 
-    def _detour(self, site: Site, fit: Fit, route: Route) -> str | None:
+    def _detour(self, site: Site, call: Call, fit: Fit, route: Route, earlier: list[str]) -> str | None:
         """What the settings, the profile or the call's form have against a rung."""
-        if route.tolerance and (refusal := fit.refusals[route.name]):
+        if route.tolerance and (refusal := self.engine.refusal(route, call, fit)):
             return refusal
         if LADDER.index(route.precision) < LADDER.index(site.least):
             return Detour.PROFILE
-        if route.tolerance:
-            return site.dense or (Detour.DENSE_BLOCK if site.block in self.settings.dense_blocks else None)
-        warms_up = site.dense is Detour.WARM_UP and self.settings.tolerance and not fit.refusals[self._ladder[0].name]
-        return Detour.WARM_UP if warms_up and route.precision != PRECISIONS[-1] else None
+        if not route.tolerance:
+            return Detour.WARM_UP if Detour.WARM_UP in earlier and route.precision != PRECISIONS[-1] else None
+        if is_capturing():  # every replay would make the same draw, so the errors of the steps would add up
+            return Detour.GRAPH
+        return site.dense or (Detour.DENSE_BLOCK if site.block in self.settings.dense_blocks else None)
 
     def _tolerance(self, site: Site) -> float:
         return tolerance_at(self.settings.tolerance, *site.span)
@@ -134,7 +141,7 @@ class Policy:
         layer = self._guard.layer(site, call)
         faults: dict[str, str] = {}  # by route, of this call alone
         while True:
-            rung, route = self._climb(site, fit, layer, faults)
+            rung, route = self._climb(site, call, fit, layer, faults)
             if isinstance(route, Declined):
                 return route
             try:
@@ -144,7 +151,9 @@ class Policy:
                 fit.refusals[route.name] = str(error)
             except AttentionError as error:
                 faults[route.name] = str(error)
-            except torch.OutOfMemoryError:
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
                 faults[route.name] = Detour.MEMORY
 
     def _attempt(
@@ -152,7 +161,7 @@ class Policy:
     ) -> Tensor | Declined | None:
         """Measures the call when it is due. None if the guard rejects the result, and has moved the layer."""
         result, density = self.engine.run(route, call)
-        if self._guard.is_due(layer, site.step, rung, route):
+        if self._guard.is_due(layer, site.step, rung, route) and not is_capturing():
             # A result that replaces a rejected one is measured on the same rows.
             reading = Probe(call, self._layer_seed(site) + layer.probes).read(result, density)
             if not self._guard.passes(reading, route.tolerance and self._tolerance(site)):
@@ -160,7 +169,7 @@ class Policy:
                 if not math.isfinite(reading.worst) and not all(t.isfinite().all() for t in call[:3]):
                     return SPOILED_INPUTS
                 layer.rung = rung + 1
-                safer = self._climb(site, fit, layer, {})[1]
+                safer = self._climb(site, call, fit, layer, {})[1]
                 self.tally.moved(Move(site, safer.name if isinstance(safer, Route) else STOCK, reading.worst))
                 return None
             layer.probes += 1

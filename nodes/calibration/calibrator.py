@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ... import kernel
-from ...kernel.policy import Call, Declined, Place, Policy, Route, Settings, Site, probe
+from ...kernel.contract.errors import is_out_of_memory
+from ...kernel.policy import Call, Declined, Detour, Place, Policy, Route, Settings, Site, probe
 from .findings import SCALES, Figures, Findings
 
 ROWS = 256  # every other one is held out
@@ -38,6 +39,10 @@ class Calibrator:
                 figures = self._measure(call)
             except kernel.AttentionError as error:
                 answer = Declined(str(error))
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                answer = Declined(Detour.MEMORY.value)
             else:
                 with self._lock:
                     self._findings.record(sigma, block, figures)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ...kernel import PRECISIONS
-from ...kernel.policy import STOCK
+from ...kernel.policy import STOCK, Detour
 from ..schedules.profile import Level, ModelId, Profile
 
 SCALES = (1.0, 0.95, 0.9, 0.8, 0.7, 0.5)
@@ -65,7 +65,13 @@ class Findings:
     def sigmas(self) -> list[float]:
         return sorted(self.figures, reverse=True)
 
+    def can_make_profile(self) -> bool:
+        """Memory runs out on the longest calls, and a profile without those would mislead."""
+        return bool(self.figures) and Detour.MEMORY not in self.reasons
+
     def why_empty(self) -> str:
+        if Detour.MEMORY in self.reasons:
+            return "Memory ran out while calls were measured. Free some video memory, or calibrate on a smaller latent."
         if self.obstacle:
             return f"There is nothing to calibrate: {self.obstacle}"
         reasons = "; ".join(sorted(self.reasons)) or "no attention call reached the node"
@@ -76,7 +82,7 @@ class Findings:
 
     def profile(self, budget: float, most_levels: int = MAX_LEVELS) -> Profile:
         sigmas = self.sigmas()
-        if not sigmas:
+        if not self.can_make_profile():
             raise ValueError(self.why_empty())
         kept = [sigmas[round(index)] for index in np.linspace(0, len(sigmas) - 1, min(len(sigmas), most_levels))]
         for sigma in kept:

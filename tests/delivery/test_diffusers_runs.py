@@ -19,7 +19,7 @@ from tiny_pipelines import HEADS, sample
 from int8_attention import kernel
 from int8_attention.kernel import diffusers as int8
 from int8_attention.kernel.calls import sdpa
-from int8_attention.kernel.policy import Policy, engine, find_blocks
+from int8_attention.kernel.policy import Policy, engine, find_blocks, rules
 
 REFERENCE = {"engine": "reference", "max_error": 0}
 QUARTERS = [(step, (step / 4, (step + 1) / 4)) for step in range(4)]
@@ -159,6 +159,32 @@ def test_the_settings_hold_with_our_function_in_torchs_place(wan, monkeypatch, c
         wan.transformer.compile(backend="eager", fullgraph=True)
     torch.testing.assert_close(denoise(wan.transformer, 500), wanted)
     assert patch.declined == {"listed in exact_blocks": 2}
+
+
+def test_a_graphs_capture_reads_nothing_back(wan, monkeypatch):
+    patch = int8.enable(wan, engine="reference")
+    wanted = denoise(wan.transformer, 500)
+    with monkeypatch.context() as capturing:
+        for module in (int8.patch, rules):
+            capturing.setattr(module, "is_capturing", lambda: True)
+        for name in ("cpu", "tolist"):
+            capturing.setattr(torch.Tensor, name, lambda _: pytest.fail("it would wait for the device"))
+        assert torch.equal(denoise(wan.transformer, 500), wanted)
+    assert patch.int8_calls == 4 and "neither checked nor counted" in patch.summary()
+
+
+@pytest.mark.gpu
+def test_an_enabled_model_is_captured_and_replayed(wan):
+    network, graph = wan.transformer.to("cuda", torch.bfloat16), torch.cuda.CUDAGraph()
+    patch = int8.enable(network, min_tokens=1)
+    latent, words = (torch.randn(size, device="cuda").bfloat16() for size in ((1, 16, 1, 16, 16), (1, 24, 32)))
+    step = functools.partial(torch.no_grad()(network), latent, torch.tensor([500.0], device="cuda"), words)
+    step()
+    with torch.cuda.graph(graph):
+        replayed = step()[0]
+    latent.normal_()
+    graph.replay()
+    assert torch.equal(replayed, step()[0]) and (patch.int8_calls, patch.declined) == (6, {})
 
 
 def running_order(network, run):

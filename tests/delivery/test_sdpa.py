@@ -103,9 +103,10 @@ def test_torchs_mask_objects_keep_their_meaning(card, monkeypatch, make, assigne
     assert (ours(*call) - wanted).norm() < 0.03 * wanted.norm()
 
 
-def test_it_runs_the_kernel_under_another_mode_and_torchs_where_memory_is_short(card, monkeypatch):
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("CUDA error: out of memory")])
+def test_it_runs_the_kernel_under_another_mode_and_torchs_where_memory_is_short(card, monkeypatch, error):
     def full(*_, **__):
-        raise torch.OutOfMemoryError("the card is full")
+        raise error
 
     with torch.device("cpu"):
         assert torch.equal(ours(q, k, v), kernel.reference_attention(q, k, v))

@@ -1,10 +1,11 @@
 from types import SimpleNamespace
 
+import pytest
 import torch
 from torch import nn
 
 from int8_attention import kernel
-from int8_attention.kernel.diffusers.offer import timestep_argument
+from int8_attention.kernel.diffusers.offer import Clock, timestep_arguments
 from int8_attention.kernel.diffusers.steps import Loop, StepSettings
 
 
@@ -32,7 +33,29 @@ def test_a_wrapper_takes_the_timestep_of_what_it_wraps():
         def forward(self, *arguments, **keywords):
             return self.inner(*arguments, **keywords)
 
-    assert timestep_argument(Wrapper(Wrapper(Network()))) == ("timestep", 1)
+    assert timestep_arguments(Wrapper(Wrapper(Network()))) == {"timestep": 1}
+
+
+@pytest.mark.parametrize(
+    ("forward", "given"),
+    [
+        (lambda self, sample, timestep_ratio: 0, {"timestep_ratio": 7}),
+        (lambda self, x, decoder_noise_time: 0, {"decoder_noise_time": 7}),
+        (lambda self, x, sigma: 0, {"sigma": 7}),
+        (lambda self, x, r_timestep, timestep: 0, {"r_timestep": 1, "timestep": 7}),
+        (lambda self, x, timestep_cond, added_time_ids, t: 0, {"timestep_cond": 1, "added_time_ids": 2, "t": 7}),
+        (lambda self, x, vision_timesteps, sound_timesteps: 0, {"vision_timesteps": 7, "sound_timesteps": 1}),
+        (lambda self, x, vision_timesteps, action_timesteps: 0, {"vision_timesteps": [], "action_timesteps": 7}),
+    ],
+)
+def test_the_timestep_is_found_under_any_of_its_names(forward, given):
+    network, seen = type("Network", (nn.Module,), {"forward": forward})(), []
+    place = SimpleNamespace(denoiser=SimpleNamespace(begin=seen.append))
+    network.register_forward_pre_hook(Clock(place, timestep_arguments(network)), with_kwargs=True)
+    given = {name: torch.tensor(value) for name, value in given.items()}
+    network(None, **given)
+    network(None, *given.values())
+    assert seen == [7, 7]
 
 
 def test_a_model_can_be_traced_on_the_meta_device():

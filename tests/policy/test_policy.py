@@ -85,7 +85,7 @@ def card(monkeypatch):
         ({}, {}, {}, Route("fast")),
         ({"precision": "accurate"}, {"k_range": 0.9}, {}, Route("accurate", 0.9)),
         ({}, {"least": "accurate"}, {}, Route("accurate", detour=Detour.PROFILE)),
-        ({}, {"least": "accurate"}, {"keys": 34}, Declined(SLOWER, exact=True)),
+        ({}, {"least": "accurate"}, {"keys": 34}, Declined("raised by the profile", exact=True)),
         ({}, {"least": "stock"}, {"keys": 8}, Declined("over the profile's error budget", exact=True)),
         ({"exact_blocks": {3}}, {"block": 3}, {"keys": 8}, Declined("listed in exact_blocks", exact=True)),
         ({"exact_blocks": {3}}, {"block": 3}, {"device": "meta"}, Declined("compute capability 6.1 is too old")),
@@ -246,6 +246,14 @@ def test_one_calls_fault_leaves_int8_on_for_its_shape():
 
 
 @pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("the card is full"),
+        getattr(torch, "AcceleratorError", RuntimeError)("CUDA error: out of memory\nSearch for `cudaErrorMemory"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    ],
+)
+@pytest.mark.parametrize(
     ("too_large", "taken"),
     [
         (["sparse fast"], "fast"),
@@ -254,10 +262,10 @@ def test_one_calls_fault_leaves_int8_on_for_its_shape():
         (["probe"], None),
     ],
 )
-def test_a_call_without_room_takes_the_next_path_and_the_next_call_tries_again(monkeypatch, too_large, taken):
+def test_a_call_without_room_takes_the_next_path_and_the_next_call_tries_again(monkeypatch, too_large, taken, error):
     def full(name):
         if name in too_large:
-            raise torch.OutOfMemoryError("the card is full")
+            raise error
 
     run, call = policy(tolerance=0.03, min_tokens=1), make_call(keys=128)
     draw_with(monkeypatch, lambda tolerance: (0, 0), 0.3)
@@ -271,6 +279,53 @@ def test_a_call_without_room_takes_the_next_path_and_the_next_call_tries_again(m
     else:
         assert answer == Declined("out of memory")
     assert run.choose(Site(), call).name == "sparse fast"
+
+
+def test_another_fault_of_the_card_is_not_hidden(card):
+    def fail(result, keywords):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    card.spoil = fail
+    with pytest.raises(RuntimeError, match="illegal"):
+        policy().attend(Site(), make_call())
+
+
+@pytest.mark.parametrize(
+    ("site", "keys", "expected"),
+    [
+        ({}, 128, "sparse fast"),
+        ({}, 64, Declined(SLOWER)),
+        ({"dense": Detour.LAST_STEPS}, 128, Declined("dense_last_steps")),
+        ({"dense": Detour.WARM_UP}, 128, Declined("warm-up", exact=True)),
+    ],
+)
+def test_sparsity_runs_where_dense_int8_is_slower_than_stock(monkeypatch, site, keys, expected):
+    monkeypatch.setattr(engine, "is_faster", lambda *_, **__: False)
+    answer = policy(tolerance=0.03).choose(Site(**site), make_call(keys=keys))
+    assert getattr(answer, "name", answer) == expected
+
+
+def test_a_precision_is_timed_only_once_a_call_needs_it(card, monkeypatch):
+    run, timed = policy(), []
+    monkeypatch.setattr(engine, "is_faster", lambda *sizes, **_: timed.append(sizes[6]) or True)
+    run.attend(Site(0), make_call())
+    assert timed == ["fast"]
+    card.spoil = lambda result, keywords: keywords["precision"] == "fast" and result.mul_(2)
+    run.attend(Site(1), make_call())
+    assert timed == ["fast", "accurate"]
+
+
+def test_a_rejected_call_is_put_down_to_the_guard_where_accurate_is_too_slow(card):
+    run, card.spoil = policy(), lambda result, keywords: result.mul_(2)
+    assert {run.attend(Site(0, step), make_call(keys=34)) for step in range(2)} == {Declined("over max_error", True)}
+
+
+def test_a_call_in_a_cuda_graph_is_dense_and_waits_for_nothing(monkeypatch):
+    monkeypatch.setattr(rules, "is_capturing", lambda: True)
+    run = policy(tolerance=0.03)
+    run.attend(Site(), make_call(keys=128))
+    (row,) = run.tally.calls()["int8"]
+    assert (row["sparse"], row["detour"], run.tally.findings()["probes"]) == (False, Detour.GRAPH, 0)
 
 
 def test_the_share_is_of_work_and_tallies_add_up():
@@ -348,9 +403,3 @@ def test_a_mask_is_dense_where_the_kernel_says_so():
 def test_a_warm_up_does_nothing_without_sparsity():
     call = Call(*torch.zeros(3, 1, 1, 8, 32))
     assert Policy(Settings(engine="reference")).choose(Site(dense=Detour.WARM_UP), call).precision == "fast"
-
-
-def test_a_warm_up_call_that_accurate_cannot_take_gets_exact_attention():
-    call, policy = Call(*torch.zeros(3, 1, 1, 8, 32)), Policy(Settings(engine="reference", tolerance="balanced"))
-    policy.engine.fit(call).refusals["accurate"] = "stock attention is faster at this size"
-    assert policy.choose(Site(dense=Detour.WARM_UP), call).exact

@@ -60,6 +60,20 @@ def test_with_nothing_measured_the_latent_still_passes(comfy, flux, model, probl
     )
 
 
+def test_without_room_to_measure_a_call_the_latent_passes_and_no_profile_is_made(comfy, flux, monkeypatch):
+    errors = [torch.OutOfMemoryError("the card is full")]
+
+    def full_once(*_):
+        if errors:
+            raise errors.pop()
+
+    spy(comfy, monkeypatch, full_once)
+    watched, calibration = watch(comfy, flux.model)
+    output = result(comfy, flux.sample(watched, steps=2), calibration)
+    assert output.args[0] is None and torch.equal(output.args[2]["samples"], stock(flux, steps=2))
+    assert "Memory ran out" in output.ui["int8_calibration"][0]["problem"]
+
+
 def test_two_stages_on_custom_sigmas_with_one_of_them_cached(server):
     def node(class_type, **inputs):
         return {"class_type": class_type, "inputs": inputs}

@@ -56,7 +56,7 @@ def test_sparsity_that_never_ran_says_why(comfy, wan, widgets, why):
 
 def test_advice_goes_once_it_is_followed(comfy, wan, density):
     level, notes = said(comfy, wan, **SPARSE, sparse_warm_up=0.2)
-    assert level == "ok" and '41% of the work: the warm-up runs dense, in "accurate". A warm-up of 0' in notes
+    assert level == "ok" and "41% of the work: the warm-up runs dense, at a higher precision. A warm-up of 0" in notes
     assert said(comfy, wan, **SPARSE) == ("ok", "")
     density[0] = 1.0
     level, notes = said(comfy, wan, **SPARSE)
