@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from torch import Tensor
@@ -22,6 +23,7 @@ def require_compatible(processor: Any) -> None:
 def register(place: Place) -> None:
     """Calls that no `enable` takes over go to `place`."""
     try:
+        from diffusers import ModelMixin
         from diffusers.models.attention_dispatch import (
             AttentionBackendName,
             _AttentionBackendRegistry,
@@ -29,7 +31,7 @@ def register(place: Place) -> None:
             _templated_context_parallel_attention,
         )
     except ImportError as error:
-        raise ValueError(f"This diffusers has no registry that we know; `enable` needs none ({error}).") from error
+        raise ValueError(f"The backend is for diffusers 0.36 to 0.43. Use `enable` here ({error}).") from error
 
     def on_this_rank(
         context: Any,
@@ -80,6 +82,21 @@ def register(place: Place) -> None:
         )
 
     _AttentionBackendRegistry.register(_member(AttentionBackendName), supports_context_parallel=True)(attention)
+    if "set_active_backend" in ModelMixin.set_attention_backend.__code__.co_names:
+        ModelMixin.set_attention_backend = _for_one_model(ModelMixin.set_attention_backend, _AttentionBackendRegistry)
+
+
+def _for_one_model(choose: Any, registry: Any) -> Any:
+    """Diffusers 0.37 to 0.42 make one model's choice every model's default, which no reset undoes."""
+
+    @functools.wraps(choose)
+    def set_attention_backend(model: Any, backend: str) -> None:
+        default = registry._active_backend
+        choose(model, backend)
+        if backend.lower() == NAME:
+            registry._active_backend = default
+
+    return set_attention_backend
 
 
 def _member(names: Any) -> Any:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..policy import Call
@@ -16,6 +17,8 @@ from ..policy.blocks import has_softmax
 from ..policy.takeover import SdpaTakeover
 from .offer import OPERATOR, offer
 from .patch import Place
+
+_TRACEABLE = torch.__version__ >= "2.8"  # torch's version compares as a number
 
 
 class Forward:
@@ -35,6 +38,8 @@ class Forward:
             setattr(holder, name, self.run)  # for any other kind of callable, the compiler makes a graph for each block
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
+        if not _TRACEABLE and torch.compiler.is_compiling():  # torch would break the graph here, and not say why
+            torch._dynamo.graph_break(msg="With INT8 attention, fullgraph=True needs torch 2.8 or later.")
         if self._place is None:
             return self._forward(args, kwargs)
         takeover = _Takeover(self._place)

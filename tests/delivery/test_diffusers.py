@@ -271,6 +271,14 @@ def test_one_whole_graph_follows_the_schedule_and_the_exact_blocks(flux_pipeline
     assert (patch.int8_calls, patch.declined) == (8, {"listed in exact_blocks": 8})
 
 
+def test_fullgraph_on_a_torch_that_cannot_trace_us_is_refused_with_the_version(flux_pipeline, monkeypatch):
+    monkeypatch.setattr(int8.takeover, "_TRACEABLE", False)
+    int8.enable(flux_pipeline, engine="reference")
+    flux_pipeline.transformer.compile(backend="eager", fullgraph=True)
+    with pytest.raises(Exception, match=r"needs torch 2\.8"):
+        sample(flux_pipeline, steps=1)
+
+
 def test_a_model_that_was_compiled_first_is_patched_and_released(flux_pipeline):
     flux_pipeline.transformer = torch.compile(flux_pipeline.transformer, backend="eager", fullgraph=True)
     stock = sample(flux_pipeline, steps=1)
@@ -303,6 +311,24 @@ def test_set_attention_backend_selects_ours(pipeline, name):
     for denoiser in denoisers:
         denoiser.reset_attention_backend()
     assert torch.equal(sample(pipeline), stock)
+
+
+def test_the_backend_stays_with_its_model_where_diffusers_would_make_it_the_default(flux_pipeline, monkeypatch):
+    registry = diffusers.models.attention_dispatch._AttentionBackendRegistry
+    choose = diffusers.ModelMixin.set_attention_backend
+
+    def as_in_0_42(model, backend):
+        choose(model, backend)
+        registry.set_active_backend(backend)
+
+    monkeypatch.setattr(diffusers.ModelMixin, "set_attention_backend", as_in_0_42)
+    monkeypatch.setattr(registry, "_active_backend", registry._active_backend)
+    patch = int8.register_backend(engine="reference")
+    flux_pipeline.transformer.set_attention_backend("int8")
+    sample(flux_pipeline, steps=1)
+    flux_pipeline.transformer.reset_attention_backend()
+    sample(flux_pipeline, steps=1)
+    assert patch.int8_calls == 2
 
 
 def test_the_backend_alone_compiles_whole_and_leaves_training_to_torch(flux_pipeline):
