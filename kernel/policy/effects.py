@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from .report import percent
 from .route import Detour
 
 NO_GAIN = 0.9  # the density from which choosing tiles costs about what it saves
@@ -93,5 +94,4 @@ def _scales(kind: str, calls: dict[str, Any]) -> Iterator[Effect]:
 
 
 def _part(share: float, calls: dict[str, Any]) -> str:
-    figure = f"{share:.0%}" if share >= 0.005 else "under 1%"
-    return f"{figure} of the work" + " that reached INT8 Attention" * (not calls["share_is_known"])
+    return f"{percent(round(share, 9))} of the work" + " that reached INT8 Attention" * (not calls["share_is_known"])

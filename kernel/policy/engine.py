@@ -41,18 +41,8 @@ class Engine:
     def fit(self, call: Call) -> Fit:
         q, k, v, mask = call[:4]
         masking = None if mask is None else (mask.shape, mask.stride(), mask.dtype)
-        key = (
-            q.shape,
-            k.shape,
-            v.shape,
-            q.dtype,
-            k.dtype,
-            v.dtype,
-            q.device,
-            masking,
-            call.causal,
-            call.lse_out is None,
-        )
+        tensors = (q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype, q.device)
+        key = (tensors, masking, call.causal, call.lse_out is None)
         return self._fits.get(key) or self._fits.setdefault(key, self._examine(call))
 
     def refusal(self, route: Route, call: Call, fit: Fit) -> str | None:

@@ -12,10 +12,15 @@ from .route import STOCK
 ROUTES = {"fast": "dense attention", "accurate": '"accurate"', STOCK: "PyTorch's attention"}
 
 
+def percent(share: float) -> str:
+    """Never rounded to all or nothing."""
+    return "under 1%" if 0 < share <= 0.005 else "over 99%" if 0.995 <= share < 1 else f"{share:.0%}"
+
+
 def count_line(calls: dict[str, Any]) -> str:
     """From `Tally.calls`."""
     total = calls["int8_calls"] + calls["declined_calls"]
-    line = f"INT8 did {calls['int8_share']:.0%} of attention's work. " if calls["share_is_known"] else ""
+    line = f"INT8 did {percent(calls['int8_share'])} of attention's work. " if calls["share_is_known"] else ""
     line += f"{calls['int8_calls']} of {total} calls ran in INT8"
     if calls["int8"]:
         routes = _totals(("sparse " * row["sparse"] + row["precision"], "", row["calls"]) for row in calls["int8"])

@@ -107,9 +107,7 @@ class Policy:
                     detours.append(refusal)
                 break
             elif route.tolerance:
-                # Nothing of the prompt goes in: CFG would multiply any difference between its two draws.
-                draws = self._layer_seed(site), self._first_step + site.step, self.settings.text_last
-                return rung, Route(route.precision, 1.0, route.tolerance * self._tolerance(site), *draws)
+                return rung, self._sparse_route(site, route)
             else:
                 # The reason for a raised precision, or else for dense attention.
                 return rung, Route(route.precision, site.k_range, detour=detours[-1] if detours else None)
@@ -128,6 +126,12 @@ class Policy:
         if is_capturing():  # every replay would make the same draw, so the errors of the steps would add up
             return Detour.GRAPH
         return site.dense or (Detour.DENSE_BLOCK if site.block in self.settings.dense_blocks else None)
+
+    def _sparse_route(self, site: Site, rung: Route) -> Route:
+        """Nothing of the prompt goes into the seed: CFG would multiply any difference between its two draws."""
+        tolerance, step = rung.tolerance * self._tolerance(site), self._first_step + site.step
+        seed, text_last = self._layer_seed(site), self.settings.text_last
+        return Route(rung.precision, tolerance=tolerance, seed=seed, step=step, text_last=text_last)
 
     def _tolerance(self, site: Site) -> float:
         return tolerance_at(self.settings.tolerance, *site.span)

@@ -25,9 +25,6 @@ class Calibrator:
     def begin(self, sigmas: Tensor) -> float:
         return float(f"{float(sigmas.flatten()[0]):.6g}")
 
-    def end(self, sigma: float) -> None:
-        pass
-
     def attend(self, sigma: float, place: Place, call: Call, backend: str) -> Declined:
         """It declines every call."""
         if (block := place.block) is None:

@@ -69,14 +69,11 @@ class Hook:
         if self._layers[model].in_one_graph:  # by a pack that leaves no word of it in the options
             self.obstacle = ONE_GRAPH
             return executor(x, t, c_concat, c_crossattn, control, transformer_options, *args, **kwargs)
-        step = self._listener.begin(t)
-        cursor = Cursor(self._layers[model], self._listener, step)
+        cursor = Cursor(self._layers[model], self._listener, self._listener.begin(t))
         override = Slot(transformer_options.get(SLOT), cursor, self.replaced_backends).override()
         options = {**transformer_options, SLOT: override}
         with cursor.following():
-            result = executor(x, t, c_concat, c_crossattn, control, options, *args, **kwargs)
-        self._listener.end(step)
-        return result
+            return executor(x, t, c_concat, c_crossattn, control, options, *args, **kwargs)
 
 
 class Slot:

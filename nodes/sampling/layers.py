@@ -30,9 +30,6 @@ class Listener(Protocol):
     def attend(self, step: Any, place: Place, call: Call, backend: str) -> Tensor | Declined:
         """`backend` names what runs the call if it is declined."""
 
-    def end(self, step: Any) -> None:
-        """After a model call that raised nothing."""
-
 
 class Layer(NamedTuple):
     """A block, or an attention module."""

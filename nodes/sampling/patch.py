@@ -11,7 +11,6 @@ from torch import Tensor
 from ...kernel.policy import Settings, find_blocks, puts_text_last
 from ...kernel.policy.block_list import BlockList
 from ...kernel.policy.effects import Asked
-from ...kernel.policy.report import measured_line
 from ..host import send
 from ..schedules.profile import Profile
 from .hook import KEY, Hook
@@ -74,9 +73,7 @@ class Patch:
         )
         run.obstacle, run.replaced_backends = hook.obstacle, hook.replaced_backends
         run.finite = bool(latent.isfinite().all())
-        summary = summarize([run])
-        line = " ".join(filter(None, [summary["text"], measured_line(summary), *summary["notes"]]))
-        logger.log(logging.WARNING if summary["level"] == "warning" else logging.INFO, "INT8 Attention: %s", line)
+        run.log()
         self._runs.append(run)
         self._show("done")
         return latent
@@ -102,7 +99,7 @@ class Patch:
 
     def _join(self, guider: Any, sigmas: Tensor, seed: int) -> tuple[Run, Hook]:
         patcher, by_noise, context = guider.model_patcher, self._by_noise, get_executing_context()
-        network = patcher.get_model_object("diffusion_model")
+        network, sampler = patcher.get_model_object("diffusion_model"), context and context.node_id
         blocks = find_blocks(network)
         exact_blocks, dense_blocks = self._exact_blocks.resolve(len(blocks)), self._dense_blocks.resolve(len(blocks))
         mistakes = self._exact_blocks.warnings(len(blocks)) + self._dense_blocks.warnings(len(blocks))
@@ -110,9 +107,7 @@ class Patch:
         if isinstance(by_noise.schedule, Profile):
             profile, misfits = renumbered(by_noise.schedule, network, blocks)
             by_noise = replace(by_noise, schedule=profile)
-            warnings += misfits + profile.warnings(
-                patcher, sigmas.tolist(), context and context.node_id, by_noise.profile_scales
-            )
+            warnings += misfits + profile.warnings(patcher, sigmas.tolist(), sampler, by_noise.profile_scales)
         settings = replace(
             self._settings, exact_blocks=exact_blocks, dense_blocks=dense_blocks, text_last=puts_text_last(network)
         )
@@ -121,16 +116,7 @@ class Patch:
         scales = "profile" if isinstance(by_noise.schedule, Profile) else "schedule"
         asked = Asked(settings.tolerance, scales if by_noise.schedule else None)
         names = {block: blocks[block] for block in exact_blocks}
-        run = Run(
-            context and context.node_id,
-            len(sigmas) - 1,
-            sites.window(),
-            names,
-            warnings,
-            sites.tally,
-            asked,
-            bool(blocks),
-        )
+        run = Run(sampler, len(sigmas) - 1, sites.window(), names, warnings, sites.tally, asked, bool(blocks))
         hook = Hook(blocks, sites)
         run.obstacle = hook.install(guider)
         wrappers = guider.model_options["transformer_options"].setdefault("wrappers", {})

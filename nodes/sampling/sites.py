@@ -77,9 +77,6 @@ class Sites:
             site = site._replace(k_range=scale, least=level.precisions[block])
         return self._policy.attend(site._replace(block=block, layer=place.layer), call, backend)
 
-    def end(self, step: Step) -> None:
-        pass
-
     def _in_window(self, sigma: float) -> bool:
         start, end = self._by_noise.start_percent, self._by_noise.end_percent
         return not self._by_noise.windowed or (

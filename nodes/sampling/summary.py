@@ -1,5 +1,6 @@
 """What the log and the node say about sampler runs."""
 
+import logging
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,13 +8,15 @@ from typing import Any
 from ...kernel.policy import Tally
 from ...kernel.policy.block_list import runs
 from ...kernel.policy.effects import Asked, effects
-from ...kernel.policy.report import count_line, move_lines
+from ...kernel.policy.report import count_line, measured_line, move_lines
 from ...kernel.policy.tally import UNSEEN
 from .hook import TAKEN
 
 NO_CALLS = "0 calls ran in INT8: no attention call reached the node, which finds no blocks in this model."
 NO_BLOCK_RAN = "No block of the model ran, so there was no attention. Another node skipped or replaced them."
 COUNTS = ("int8_share", "int8_calls", "declined_calls")
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -32,6 +35,11 @@ class Run:
     replaced_backends: set[str] = field(default_factory=set)
     finite: bool = True
 
+    def log(self) -> None:
+        summary = summarize([self])
+        line = " ".join(filter(None, [summary["text"], measured_line(summary), *summary["notes"]]))
+        logger.log(logging.WARNING if summary["level"] == "warning" else logging.INFO, "INT8 Attention: %s", line)
+
 
 def summarize(finished: list[Run]) -> dict[str, Any]:
     """The panel's data, for any number of runs together."""
@@ -39,7 +47,8 @@ def summarize(finished: list[Run]) -> dict[str, Any]:
     calls, findings = tally.calls(), tally.findings()
     blocks = {number: name for run in finished for number, name in run.exact_blocks.items()}
     warnings = list(dict.fromkeys(warning for run in finished for warning in _warnings(run)))
-    if tally.unavailable and not calls["int8_calls"]:
+    could_run = calls["int8_calls"] or not tally.unavailable
+    if not could_run:
         warnings.append("INT8 cannot run here, so the picture is the stock one.")
     if unseen := [row for row in calls["declined"] if row["reason"] == UNSEEN]:
         modules = ", ".join(f"{row['backend']} ({row['calls']})" for row in unseen)
@@ -48,12 +57,7 @@ def summarize(finished: list[Run]) -> dict[str, Any]:
             "Remove the node that computes or skips their attention, such as a Sage or sparse patch. If there is none, "
             "start ComfyUI without a Sage, Flash or xformers backend."
         )
-    # Where INT8 cannot run, that is all there is to say.
-    done = (
-        effects(finished[0].asked, calls, findings)
-        if finished and (calls["int8_calls"] or not tally.unavailable)
-        else []
-    )
+    done = effects(finished[0].asked, calls, findings) if finished and could_run else []
     warnings += [effect.text for effect in done if effect.warns]
     notes = [
         *warnings,

@@ -1,7 +1,6 @@
 """One run of the pack's sampler, of which only the model calls can be seen."""
 
 import functools
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -9,13 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from ...kernel.policy import Call, Declined, Place, Policy, Site
-from ...kernel.policy.report import measured_line
 from ..sampling.hook import ONE_GRAPH
 from ..sampling.layers import Cursor, Layers
-from ..sampling.summary import Run, summarize
+from ..sampling.summary import Run
 from .calls import bringing_calls
-
-logger = logging.getLogger(__name__)
 
 RADIAL = "radial attention computes self-attention itself. Choose another attention_mode, and try sparsity."
 SHIFT = 5  # the pack's default
@@ -62,7 +58,7 @@ class WrapperRun:
     def __init__(self, network: nn.Module, blocks: list[str], steps: Steps, run: Run, show: Callable[[], None]) -> None:
         self._network = network
         self._layers = Layers(network, blocks, compiled=False)
-        self._steps: Any = steps  # it needs no `begin` or `end`, which only ComfyUI's hook calls
+        self._steps: Any = steps  # it needs no `begin`, which only ComfyUI's hook calls
         self._run = run
         self._show = torch.compiler.disable(show)
 
@@ -78,9 +74,7 @@ class WrapperRun:
         return result
 
     def end(self) -> None:
-        summary = summarize([self._run])
-        line = " ".join(filter(None, [summary["text"], measured_line(summary), *summary["notes"]]))
-        logger.log(logging.WARNING if summary["level"] == "warning" else logging.INFO, "INT8 Attention: %s", line)
+        self._run.log()
 
     @torch.compiler.disable
     def _cursor(self, arguments: dict[str, Any]) -> Cursor | None:

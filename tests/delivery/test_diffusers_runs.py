@@ -3,7 +3,10 @@
 import copy
 import functools
 import gc
+import importlib
+import inspect
 import io
+import re
 import weakref
 
 import pytest
@@ -201,6 +204,28 @@ def test_blocks_are_numbered_in_running_order(name):
     pipeline = getattr(tiny_pipelines, name)()
     numbered, ran = running_order(pipeline.components.get("transformer") or pipeline.unet, lambda: sample(pipeline, 1))
     assert numbered == ran != []
+
+
+def test_every_transformers_lists_of_blocks_are_in_the_order_of_its_forward(request):
+    """By where `forward` first names each list, since most of these models have no tiny pipeline."""
+    if not request.config.getoption("release"):
+        pytest.skip("a sweep, for --release")
+    checked = 0
+    for name, kind in vars(importlib.import_module("diffusers.models.transformers")).items():
+        if not (inspect.isclass(kind) and issubclass(kind, diffusers.ModelMixin)):
+            continue
+        defaults = {key: each.default for key, each in inspect.signature(kind.__init__).parameters.items()}
+        depths = [key for key, n in defaults.items() if re.search("(layers|blocks)$", key) and type(n) is int and n > 2]
+        try:
+            with torch.device("meta"):
+                blocks = find_blocks(kind(**dict.fromkeys(depths, 2)))
+        except (TypeError, ValueError):  # its defaults make no model
+            continue
+        source = inspect.getsource(inspect.unwrap(kind.forward))
+        places = [source.find(f"self.{block.split('.')[0]}") for block in blocks]
+        assert places == sorted(places), name
+        checked += len(set(places)) > 1
+    assert checked > 20
 
 
 def test_z_image_runs_its_noise_refiner_first():

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from int8_attention import kernel
 from int8_attention.kernel.policy import Call, Declined, Detour, Policy, Route, Settings, Site, Tally, engine, rules
+from int8_attention.kernel.policy.report import count_line
 from int8_attention.kernel.policy.takeover import SdpaTakeover
 
 SLOWER = "stock attention is faster at this size"
@@ -340,6 +341,14 @@ def test_the_share_is_of_work_and_tallies_add_up():
     assert counts["declined"] == [
         {"reason": SLOWER, "backend": "sage", "shape": [1, 2, 24, 8, 32], "calls": 3, "share": 0.2}
     ]
+
+
+@pytest.mark.parametrize(("ours", "theirs", "said"), [(999, 1, "over 99%"), (1, 999, "under 1%"), (3, 1, "75%")])
+def test_a_share_is_never_rounded_to_all_or_nothing(ours, theirs, said):
+    tally = Tally()
+    tally.ran(Route("fast"), (1, 1, 1, ours, 1), "sm_89", 1)
+    tally.declined(SLOWER, (1, 1, 1, theirs, 1), "sage")
+    assert f"INT8 did {said} of" in count_line(tally.calls())
 
 
 def test_sdpa_is_taken_over_only_in_the_block_and_the_thread():
