@@ -15,7 +15,7 @@ class Visibility(Enum):
     """What an INT8_DIFFERENCE link carries: a heading, and what it means to the eye."""
 
     IDENTICAL = "Identical", "No value differs."
-    INVISIBLE = "Too small to see", "The difference is no more than about the rounding in an 8-bit file."
+    INVISIBLE = "Too small to see", "On average it is one level of 255 or less, and no patch stands out."
     FAINT = "Hard to see", "You may notice a difference when you flip between the two."
     DETAILS = "Visible in the details", "Side by side, you can find places that differ."
     PLAIN = "Plainly different", "Shapes, colours or brightness have changed."

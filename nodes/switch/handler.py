@@ -48,6 +48,9 @@ def on_prompt(request: dict[str, Any]) -> dict[str, Any]:
         request["prompt_id"] = str(uuid.uuid4())  # as the server would next, and the message has to name it
     try:
         inputs = _node_inputs(stored)
+        # ComfyUI would do this next, for a prompt that has a node's former name. 0.3.64 renames none.
+        if renames := getattr(running_server(), "node_replace_manager", None):
+            renames.apply_replacements(request["prompt"])
         workflow = ((request.get("extra_data") or {}).get("extra_pnginfo") or {}).get("workflow")
         made = plan(request["prompt"], workflow if isinstance(workflow, dict) else None)
         if made.links:

@@ -71,13 +71,24 @@ def _on_work(baseline: Figures, run: Figures) -> Caveat | None:
     return None
 
 
+def speedup_from_attention(baseline: Figures, run: Figures) -> float | None:
+    """Of a step, had the rest of it taken as long as in the baseline."""
+    saved, step = saved_in_attention(baseline, run), baseline["statistics"]["mean_ms"]
+    return None if saved is None else step / (step - saved)
+
+
 def _on_time(baseline: Figures, run: Figures) -> Caveat | None:
-    """As when the baseline waits for offloaded weights."""
-    saved = saved_in_attention(baseline, run)
-    if saved is None or speedup(baseline, run) < NOTICEABLE:
+    """As when one side waits for offloaded weights, or has another attention backend."""
+    saved, again = saved_in_attention(baseline, run), f"Run again on an idle card. {SAME_NODES}"
+    if saved is None:
         return None
+    if speedup(baseline, run) < NOTICEABLE:
+        lost = (speedup_from_attention(baseline, run) or 1) > NOTICEABLE * max(speedup(baseline, run), 1)
+        return Caveat("attention got faster, but that time was lost outside it", again) if lost else None
     if 2 * saved < baseline["statistics"]["mean_ms"] - run["statistics"]["mean_ms"]:
-        return Caveat("most of the gain was made outside attention", f"Run again on an idle card. {SAME_NODES}")
+        return Caveat("most of the gain was made outside attention", again)
+    if saved > 2 * (share := run["routing"]["int8_share"]) * baseline["attention"]["ms_per_step"]:
+        return Caveat(f"INT8 did only {share:.0%} of attention's work, too little for this gain", SAME_NODES)
     return None
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ...kernel.runtime.speed_rule import is_long_enough_for_sparsity
 from ..comparison.visibility import Visibility
-from .caveats import NOTICEABLE, Caveat, Figures, same_picture_expected, saved_in_attention, speedup
+from .caveats import NOTICEABLE, Caveat, Figures, same_picture_expected, speedup, speedup_from_attention
 from .statistics import duration
 
 # Sparsity's tolerance and a start_percent make some steps faster than others, and then the median misleads.
@@ -27,7 +27,7 @@ class Verdict:
 
 
 def judge(baseline: Figures, run: Figures, caveats: list[Caveat], seen: Visibility | None) -> Verdict:
-    faster, timed = speedup(baseline, run) >= NOTICEABLE, saved_in_attention(baseline, run) is not None
+    faster, own = speedup(baseline, run) >= NOTICEABLE, speedup_from_attention(baseline, run)
     picture = NO_COMPARE if seen is None else seen.sentence
     comparable = same_picture_expected(baseline, run)
     if seen not in (None, Visibility.IDENTICAL) and not comparable:
@@ -36,7 +36,7 @@ def judge(baseline: Figures, run: Figures, caveats: list[Caveat], seen: Visibili
     if caveats:
         cause = f"This is not what INT8 gains: {', and '.join(caveat.clause for caveat in caveats)}."
         advice = caveats[0].remedy
-    elif not timed:
+    elif own is None:
         cause = "Not known. The timers did not see all attention, so another node's effect cannot be ruled out."
         advice = 'Set attention to "share" on both timers, and bypass any compile node.'
         if "off" not in (baseline["attention_mode"], run["attention_mode"]):
@@ -44,16 +44,17 @@ def judge(baseline: Figures, run: Figures, caveats: list[Caveat], seen: Visibili
     else:
         before, after = (duration(each["attention"]["ms_per_step"]) for each in (baseline, run))
         cause = f"Both runs made the same calls, and attention went from {before} to {after} a step."
-        cause = f"INT8. {cause}" if faster else cause
         if not faster:
             advice = _without_gain(baseline, run)
         else:
+            whole = speedup(baseline, run) < NOTICEABLE * own
+            cause = f"INT8. {cause}" if whole else f"INT8 for {own:.2f}x, and the rest lies outside attention. {cause}"
             advice = _with_gain(run, seen) if comparable else "Give both samplers one seed, to judge the picture."
     chosen = run["int8_settings"]
     idle = bool(run["routing"] and chosen and chosen["sparsity"] != "off" and not _ran_sparse(run))
     if idle:
         cause += " Sparsity is on, but no call ran sparse: the INT8 Attention node says why."
-    return Verdict(_speed(baseline, run), cause, picture, advice, faster and timed and not caveats, idle)
+    return Verdict(_speed(baseline, run), cause, picture, advice, faster and bool(own) and not caveats, idle)
 
 
 def _speed(baseline: Figures, run: Figures) -> str:

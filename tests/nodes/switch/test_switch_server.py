@@ -77,6 +77,13 @@ def test_another_packs_sampler_is_served_through_its_pipe_and_a_timer_counts_its
     assert json.loads(report["json"])["runs"][0]["routing"]["int8_calls"] == 16
 
 
+def test_a_prompt_with_a_nodes_former_name_is_served(server, prompt):
+    links = {"conditioning_to": ["text", 0], "conditioning_from": ["text", 0]}
+    prompt["former"] = node("ConditioningAverage ", **links, conditioning_to_strength=1.0)
+    with switched(server):
+        assert "8 of 8 calls" in run(server, prompt)[1]
+
+
 def test_a_bad_setting_leaves_the_prompt_unchanged_and_says_why(server, prompt):
     stock = run(server, prompt)[0]
     with switched(server, Precision="fastest"):

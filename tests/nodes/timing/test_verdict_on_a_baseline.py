@@ -76,6 +76,13 @@ def test_a_gain_in_attention_alone_is_credited_in_every_form():
         (STOCK, {"attention_calls": 40}, "the baseline made 64 attention calls and this run 40", "step caches"),
         (STOCK, {"attention_values": 3200}, "the runs' attention calls differ in size", "same prompts"),
         (run(150, 60), {}, "most of the gain was made outside attention", "idle card"),
+        (
+            STOCK,
+            {"statistics": step_statistics([150] * 3)},
+            "attention got faster, but that time was lost outside it",
+            "idle",
+        ),
+        (STOCK, int8(share=0.1), "INT8 did only 10% of attention's work, too little for this gain", "same prompts"),
     ],
 )
 def test_a_speedup_that_is_not_int8s_says_so_and_what_to_do(baseline, changes, caveat, remedy):
@@ -83,6 +90,11 @@ def test_a_speedup_that_is_not_int8s_says_so_and_what_to_do(baseline, changes, c
     assert report.title.endswith("against 150.0 ms. No fair test of INT8")
     assert json.loads(report.json())["caveats"] == [caveat] and caveat in report.verdict.cause
     assert remedy in report.verdict.advice and report.panel()["doubtful"] and not report.verdict.credited
+
+
+def test_a_gain_that_is_partly_outside_attention_gives_int8s_own_figure():
+    report = judged(attention_ms=70)
+    assert report.title.startswith("1.50x") and report.verdict.cause.startswith("INT8 for 1.25x, and the rest")
 
 
 @pytest.mark.parametrize(("mode", "advice"), [("off", 'attention to "share"'), ("share", "compile node")])
@@ -134,7 +146,7 @@ def test_sparsity_is_not_advised_for_an_image():
     ],
 )
 def test_a_run_that_gained_nothing_says_why(ms, stock_attention, changes, title, advice):
-    report = judged(changes, baseline=run(150, stock_attention, sampler_node="a"), ms=ms)
+    report = judged(changes, baseline=run(150, stock_attention, sampler_node="a"), ms=ms, attention_ms=ms - 50)
     assert report.title.startswith(f"{title}: ") and advice in report.verdict.advice and report.panel()["doubtful"]
 
 
