@@ -2,6 +2,7 @@
 
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import comfy.model_management
 import folder_paths
@@ -30,9 +31,10 @@ def prompt(family):
     return work.positive, work.latent
 
 
-def start(family):
-    work = families.workload(family)
-    return work.positive, work.negative, work.latent
+def encode(frames):
+    """To the shape of Wan's latents."""
+    size = (len(frames) + 3) // 4, frames.shape[1] // 8, frames.shape[2] // 8
+    return torch.nn.functional.adaptive_avg_pool3d(frames.mean(-1)[None, None], size).repeat(1, 16, 1, 1, 1)
 
 
 def gated(model):
@@ -60,7 +62,7 @@ NODE_CLASS_MAPPINGS = {
     "StandInPipeSampler": stand_in(("LATENT",), sample_pipe, pipe="BASIC_PIPE", family="STRING"),
     "StandInModel": stand_in(("MODEL",), lambda family: (families.workload(family).model,), family="STRING"),
     "StandInPrompt": stand_in(("CONDITIONING", "LATENT"), prompt, family="STRING"),
-    "StandInStart": stand_in(("CONDITIONING", "CONDITIONING", "LATENT"), start, family="STRING"),
+    "StandInWanVae": stand_in(("VAE",), lambda: (SimpleNamespace(encode=encode),)),
     "StandInLatent": stand_in(("LATENT",), lambda family: (families.workload(family).latent,), family="STRING"),
     "StandInSameModel": stand_in(("MODEL",), lambda value: (value,), value="MODEL"),
     "StandInSameLatent": stand_in(("LATENT",), lambda value: (value,), value="LATENT"),

@@ -1,9 +1,10 @@
-"""The switch and the menu command on every local template that ComfyUI's makers ship. A release check."""
+"""The switch and the menu command on the local templates that ComfyUI's makers ship. A release check."""
 
 import asyncio
 import copy
 import json
 import os
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -15,8 +16,17 @@ import pytest
 pytest.importorskip("playwright", reason="the browser tests need playwright")
 
 from host import switch
-from host.editor import Editor
+from host.editor import Editor, expect
+from host.tiny_prompt import shrink
 
+# Among the most used, all with their loaders inside a subgraph: a tiny model's family, and the number of samplers.
+SAMPLED = {
+    "image_z_image_turbo": ("zimage", 1),
+    "video_wan2_2_14B_i2v": ("wan22_i2v", 2),  # the input image is encoded for the model
+    "video_minimax_h3_i2v": ("h3", 1),  # a custom sampler with a guider
+    "video_ltx2_3_i2v": ("ltx2", 2),  # two of those
+    "image_qwen_image_edit_2509": ("qwen_edit", 1),
+}
 FILE_INPUTS = {"LoadImage": "image", "LoadImageMask": "image", "LoadVideo": "file", "LoadAudio": "audio"}
 TWO_FRAMES = "new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))"
 MISSING_TYPES = """[app.graph, ...app.graph.subgraphs.values()].flatMap((graph) => graph.nodes)
@@ -109,3 +119,29 @@ def test_each_sampler_is_reached_once_and_the_prompt_validates_as_before(
     print(dict(counts))
     assert faults == []
     assert counts["samplers"] > 100 and counts["valid"] > counts["loaded"] / 2
+
+
+@pytest.mark.parametrize("window", ["pinned-canvas", "newer-vue"], indirect=True)
+@pytest.mark.parametrize("name", SAMPLED)
+def test_with_the_switch_on_it_samples_in_int8_and_the_sidebar_says_so(templates, window, name):
+    def with_tiny_models(route):
+        request = route.request.post_data_json
+        for node in shrink(request["prompt"], family).values():
+            if node["class_type"] == "LoadImage":
+                node["inputs"]["image"] = "example.png"
+        route.continue_(post_data=json.dumps(request))
+
+    family, count = SAMPLED[name]
+    window.load(templates[name], name)
+    samplers = switch.times_reached(window.export()[1], "Int8Attention")
+    assert len(samplers) == count and all(":" in sampler for sampler in samplers)
+    with window.page.route("**/api/prompt", with_tiny_models), switch.switched(window.server), window.sidebar() as tab:
+        window.run()
+        expect(tab.locator(".int8-panel").first).to_contain_text("of attention's work in INT8")
+        expect(tab.locator(".int8-badge", has_text=re.compile("."))).to_have_count(0)
+        cards = " ".join(tab.locator(".int8-panel").all_inner_texts())
+    print(cards)
+    assert all(f"#{sampler}" in cards for sampler in samplers)
+    calls = re.findall(r"([\d,]+) of ([\d,]+) calls in INT8", cards)
+    assert calls and all(ours == all_calls for ours, all_calls in calls)
+    assert [error for error in window.errors if "int8-attention/" in error] == []

@@ -9,6 +9,7 @@ pytest.importorskip("playwright", reason="the browser tests need playwright")
 
 from host.comfyui import ROOT
 from host.editor import Editor, expect
+from host.tiny_prompt import shrink
 
 WORKFLOWS = {path.stem: json.loads(path.read_text("utf-8")) for path in sorted((ROOT / "workflows").glob("*.json"))}
 FAMILIES = {
@@ -23,16 +24,6 @@ FAMILIES = {
     "int8_wan22_i2v": "wan22_i2v",
 }
 WITH_MODELS = [name for name in WORKFLOWS if name != "int8_check_your_card"]
-STAND_INS = {
-    **dict.fromkeys(["UNETLoader", "CheckpointLoaderSimple"], "StandInModel"),
-    **dict.fromkeys(["CLIPTextEncode", "MiniMaxH3ImageToVideo", "TextEncodeQwenImageEditPlus"], "StandInPrompt"),
-    **dict.fromkeys(["VAEDecode", "VAEDecodeTiled"], "StandInDecode"),
-    "LTXVEmptyLatentAudio": "StandInAudio",
-    "LTXVLatentUpsampler": "StandInUpscale",
-    "VAEEncode": "StandInLatent",
-    "WanImageToVideo": "StandInStart",
-}
-PASSED_ON = {"LoraLoaderModelOnly": "model", "LTXVImgToVideoInplace": "latent"}
 
 
 @pytest.fixture(scope="module")
@@ -44,21 +35,7 @@ def editor(browser, server):
 
 def run_tiny(editor, name):
     """Runs the shown graph on a tiny model of its family, with INT8 on the reference engine. The outputs by class."""
-    prompt = editor.export()[1]
-    smaller = {"width": 64, "height": 64, "length": 9, "steps": 3, "engine": "reference"}
-    for node in prompt.values():
-        inputs = node["inputs"]
-        if stand_in := STAND_INS.get(node["class_type"]):
-            kept = {"samples": inputs["samples"]} if "samples" in inputs else {"family": FAMILIES[name]}
-            node.update(class_type=stand_in, inputs=kept)
-            continue
-        if passed := PASSED_ON.get(node["class_type"]):
-            node.update(class_type=f"StandInSame{passed.title()}", inputs={"value": inputs[passed]})
-            continue
-        inputs.update({key: smaller[key] for key in smaller.keys() & inputs if not isinstance(inputs[key], list)})
-        inputs.pop("audio", None)
-        if node["_meta"]["title"] == "Steps":
-            inputs["value"] = 3
+    prompt = shrink(editor.export()[1], FAMILIES[name])
     outputs = editor.server.run(prompt)[1]
     shown = {prompt[node]["class_type"]: output for node, output in outputs.items()}
     assert (shown.get("SaveImage") or shown["SaveVideo"])["images"]
