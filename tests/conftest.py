@@ -31,11 +31,17 @@ def pytest_configure(config):
         raise pytest.UsageError("A release must pass the node tests, and ComfyUI was not found: set COMFYUI_PATH.")
 
 
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+def pytest_collection_modifyitems(config, items):
     def rank(item):
         return [not item.nodeid.startswith(f"tests/{start}") for start in SLOW_FIRST]
 
     items.sort(key=rank)
+    if config.getoption("loadgroup", False):
+        # A worker takes whole files, and one takes all that need a server, so that each server starts once.
+        served = {item.path for item in items if "server_base" in item.fixturenames}
+        for item in items:
+            item.add_marker(pytest.mark.xdist_group("server" if item.path in served else item.location[0]))
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 from playwright.sync_api import expect
@@ -27,7 +28,7 @@ class Editor:
         self.server = server
         self.vue = vue
         settings = {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False, "Comfy.ColorPalette": theme}
-        server.request("/settings", settings | {"Comfy.VueNodes.Enabled": vue})
+        server.request("/settings", settings | {"Comfy.VueNodes.Enabled": vue, "LiteGraph.Canvas.MaximumFps": 10})
         self.context = browser.new_context(
             viewport={"width": width, "height": height},
             device_scale_factor=scale,
@@ -36,6 +37,7 @@ class Editor:
         )
         self.page = self.context.new_page()
         self.page.set_default_timeout(60_000)
+        self.sidebar = self.page.locator(".int8-sidebar")
         self.errors = []
         self.page.on("pageerror", lambda error: self.errors.append(error.stack))
         self.page.on("console", self._log)
@@ -162,6 +164,15 @@ class Editor:
 
     def panel(self, name):
         return self.page.locator(f".int8-panel[data-panel={name}]:visible")
+
+    @contextmanager
+    def sidebar_open(self):
+        button = self.page.get_by_role("button", name="INT8 Attention", exact=True)
+        button.click()
+        try:
+            yield self.sidebar
+        finally:
+            button.click()
 
     def copied(self, panel, label):
         self.page.evaluate("navigator.clipboard.writeText('')")

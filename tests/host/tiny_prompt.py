@@ -25,4 +25,6 @@ def shrink(prompt, family):
         elif "start_at_step" not in inputs:  # two samplers that share a schedule keep its steps
             inputs.update({key: SMALLER[key] for key in SMALLER.keys() & inputs})
             inputs.pop("audio", None)
+            if node["class_type"] == "ManualSigmas":
+                inputs["sigmas"] = "0.9, 0.5, 0.0"
     return prompt

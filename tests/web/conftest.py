@@ -1,13 +1,19 @@
+import itertools
 import json
 
 import pytest
+from host import switch
 from host.comfyui import ROOT
 from host.server import serve
 from PIL import Image
 
+from .windows import ONE_OF_EACH, WINDOWS
 
-# While Playwright runs, this thread has an event loop, and asyncio.run fails in other modules' tests.
-@pytest.fixture(scope="module")
+TABS = itertools.count(1000)
+
+
+# While Playwright runs, this thread has an event loop, and asyncio.run fails in other folders' tests.
+@pytest.fixture(scope="package")
 def browser():
     from host.editor import launch
     from playwright.sync_api import sync_playwright
@@ -41,3 +47,27 @@ def newer_server(server_base):
         pytest.skip("needs the newer front end, which .ci/test.py installs")
     with serve(server_base, "--front-end-root", NEWER_FRONT_END, "--cache-lru", "100") as running:
         yield running
+
+
+@pytest.fixture(scope="package", params=WINDOWS)
+def window(browser, request):
+    from host.editor import Editor
+
+    if request.param not in ONE_OF_EACH and not request.config.getoption("release"):
+        pytest.skip("the other two pairings of front end and renderer run with --release")
+    server = request.getfixturevalue("server" if "pinned" in request.param else "newer_server")
+    server.request("/settings", switch.settings(Engine="reference"))
+    window = Editor(browser, server, vue="vue" in request.param, height=900)
+    window.name = request.param
+    yield window
+    window.context.close()
+    server.request("/settings", switch.settings())
+
+
+@pytest.fixture
+def editor(window):
+    window.tab = f"tab{next(TABS)}"
+    window.clear(window.tab)
+    window.errors.clear()
+    yield window
+    assert window.errors == []

@@ -19,6 +19,8 @@ from host import switch
 from host.editor import Editor, expect
 from host.tiny_prompt import shrink
 
+from .windows import in_two_windows
+
 # Among the most used, all with their loaders inside a subgraph: a tiny model's family, and the number of samplers.
 SAMPLED = {
     "image_z_image_turbo": ("zimage", 1),
@@ -116,12 +118,13 @@ def test_each_sampler_is_reached_once_and_the_prompt_validates_as_before(
         faults += [f"{name}: {check}" for check, passed in checks.items() if not passed]
         counts.update(loaded=1, valid=before[0] and not before[2], with_samplers=bool(reached), samplers=len(reached))
         counts["samplers in subgraphs"] += sum(":" in sampler for sampler in reached)
+    editor.context.close()
     print(dict(counts))
     assert faults == []
     assert counts["samplers"] > 100 and counts["valid"] > counts["loaded"] / 2
 
 
-@pytest.mark.parametrize("window", ["pinned-canvas", "newer-vue"], indirect=True)
+@in_two_windows
 @pytest.mark.parametrize("name", SAMPLED)
 def test_with_the_switch_on_it_samples_in_int8_and_the_sidebar_says_so(templates, window, name):
     def with_tiny_models(route):
@@ -135,13 +138,17 @@ def test_with_the_switch_on_it_samples_in_int8_and_the_sidebar_says_so(templates
     window.load(templates[name], name)
     samplers = switch.times_reached(window.export()[1], "Int8Attention")
     assert len(samplers) == count and all(":" in sampler for sampler in samplers)
-    with window.page.route("**/api/prompt", with_tiny_models), switch.switched(window.server), window.sidebar() as tab:
+    with (
+        window.page.route("**/api/prompt", with_tiny_models),
+        switch.switched(window.server),
+        window.sidebar_open() as tab,
+    ):
         window.run()
         expect(tab.locator(".int8-panel").first).to_contain_text("of attention's work in INT8")
         expect(tab.locator(".int8-badge", has_text=re.compile("."))).to_have_count(0)
         cards = " ".join(tab.locator(".int8-panel").all_inner_texts())
-    print(cards)
     assert all(f"#{sampler}" in cards for sampler in samplers)
     calls = re.findall(r"([\d,]+) of ([\d,]+) calls in INT8", cards)
+    print(name, calls)
     assert calls and all(ours == all_calls for ours, all_calls in calls)
     assert [error for error in window.errors if "int8-attention/" in error] == []

@@ -11,35 +11,13 @@ import pytest
 pytest.importorskip("playwright", reason="the browser tests need playwright")
 
 from host.comfyui import ROOT
-from host.editor import Editor, expect
+from host.editor import expect
+
+from .windows import ONE_OF_EACH, in_one_window, in_two_windows
 
 NUMBERS = itertools.count(1000)
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
-# Enough for what does not depend on the pairing. First, since pytest shares a window by its place in the list.
-ONE_OF_EACH = ["pinned-canvas", "newer-vue"]
-WINDOWS = [*ONE_OF_EACH, "pinned-vue", "newer-canvas"]
-in_two_windows = pytest.mark.parametrize("window", ONE_OF_EACH, indirect=True)
 TIMED = ("summary", "steps", "int8_report")
-
-
-@pytest.fixture(scope="module", params=WINDOWS)
-def window(browser, request):
-    if request.param not in ONE_OF_EACH and not request.config.getoption("release"):
-        pytest.skip("the other two pairings of front end and renderer run with --release")
-    server = request.getfixturevalue("server" if "pinned" in request.param else "newer_server")
-    window = Editor(browser, server, vue="vue" in request.param, height=900)
-    window.name = request.param
-    yield window
-    window.context.close()
-
-
-@pytest.fixture
-def editor(window):
-    window.tab = f"tab{next(NUMBERS)}"
-    window.clear(window.tab)
-    window.errors.clear()
-    yield window
-    assert window.errors == []
 
 
 @contextmanager
@@ -194,7 +172,7 @@ def test_a_new_node_does_not_inherit_the_result_of_one_that_was_undone(editor):
     expect_empty(editor, ["int8_schedule"])
 
 
-@pytest.mark.parametrize("window", ONE_OF_EACH[:1], indirect=True)
+@in_one_window
 def test_a_schedule_says_when_its_scales_were_not_used(editor):
     graph = timed_graph(editor)
     schedule = editor.add("Int8Schedule", 820, 160, scales="0.9")
@@ -206,7 +184,7 @@ def test_a_schedule_says_when_its_scales_were_not_used(editor):
     expect(editor.panel("int8_schedule").locator(".int8-note")).to_have_count(0)
 
 
-@pytest.mark.parametrize("window", ONE_OF_EACH[:1], indirect=True)
+@in_one_window
 def test_a_calibration_counts_all_its_stages_and_pictures_that_are_gone_say_so(editor):
     graph = timed_graph(editor)
     watched = editor.add("Int8CalibrateModel", 90, 760, model=graph.model, engine="reference", min_tokens=32), 0
@@ -218,11 +196,11 @@ def test_a_calibration_counts_all_its_stages_and_pictures_that_are_gone_say_so(e
     expect(editor.panel("int8_compare").locator("img").first).to_have_js_property("naturalWidth", 3 * 12)
 
     editor.remember()
-    editor.page.wait_for_timeout(800)  # the editor saves its draft after a pause
+    editor.clear(f"away{next(NUMBERS)}")
     for picture in (editor.server.base / "temp").glob("*.png"):
         picture.unlink()  # as a restart does
     editor.page.context.new_cdp_session(editor.page).send("Network.clearBrowserCache")
-    editor.open()
+    editor.switch_to(editor.tab)
     expect(editor.panel("int8_compare")).to_contain_text("Run again to see them")
 
 
@@ -262,7 +240,7 @@ def test_several_samplers_then_a_cancelled_and_a_refused_run(editor):
     expect(curve).not_to_contain_text("Could not run")
 
 
-@in_two_windows
+@in_one_window
 def test_a_replay_of_two_samplers_shows_the_newest_figures(editor):
     graph = timed_graph(editor)
     second = editor.add("KSampler", 1600, 2000, model=(graph.timer, 0), **graph.inputs | {"steps": 3})

@@ -9,31 +9,24 @@ import pytest
 pytest.importorskip("playwright", reason="the browser tests need playwright")
 
 from host import switch
-from host.editor import Editor, expect
+from host.editor import expect
+
+from .windows import in_two_windows
 
 NUMBERS = itertools.count(7000)
 SWITCH = "Use INT8 Attention in every workflow"
 COMMAND = "Add INT8 Attention to this workflow"
 
 
-@pytest.fixture(scope="module", params=["server", "newer_server"])
-def window(browser, request):
-    server = request.getfixturevalue(request.param)
-    server.request("/settings", switch.settings(Engine="reference"))
-    window = Editor(browser, server, vue=request.param == "newer_server", width=1366, height=768)
-    window.page.get_by_role("button", name="INT8 Attention", exact=True).click()
-    window.sidebar = window.page.locator(".int8-sidebar")
-    yield window
-    window.context.close()
-    server.request("/settings", switch.settings())
+pytestmark = in_two_windows
 
 
-@pytest.fixture
-def editor(window):
-    window.clear(f"switch{next(NUMBERS)}")
-    yield window
-    set_switch(window, False)
-    assert window.errors == []
+@pytest.fixture(autouse=True)
+def sidebar(editor):
+    editor.server.request("/settings", switch.settings(Engine="reference"))
+    with editor.sidebar_open():
+        yield
+        set_switch(editor, False)
 
 
 def set_switch(editor, on):
@@ -79,6 +72,14 @@ def test_the_setting_reaches_a_subgraph_and_the_sidebar_says_what_ran(editor):
     assert editor.export()[1] == before
     editor.run()
     expect(editor.sidebar).to_contain_text(f"reused its cached result for sampler #{nodes.KSampler}")
+    expect(card.locator(".int8-badge")).to_have_text("Earlier run")
+
+    before[nodes.KSampler]["inputs"]["seed"] += 1
+    editor.server.run(before)
+    expect(card.locator(".int8-badge")).to_have_text("")
+    set_switch(editor, False)
+    editor.server.run(before)
+    expect(editor.sidebar).to_contain_text("The latest run was queued elsewhere")
     expect(card.locator(".int8-badge")).to_have_text("Earlier run")
 
 

@@ -8,8 +8,10 @@ import pytest
 pytest.importorskip("playwright", reason="the browser tests need playwright")
 
 from host.comfyui import ROOT
-from host.editor import Editor, expect
+from host.editor import expect
 from host.tiny_prompt import shrink
+
+from .windows import in_one_window
 
 WORKFLOWS = {path.stem: json.loads(path.read_text("utf-8")) for path in sorted((ROOT / "workflows").glob("*.json"))}
 FAMILIES = {
@@ -26,11 +28,7 @@ FAMILIES = {
 WITH_MODELS = [name for name in WORKFLOWS if name != "int8_check_your_card"]
 
 
-@pytest.fixture(scope="module")
-def editor(browser, server):
-    editor = Editor(browser, server)
-    yield editor
-    assert editor.errors == []
+pytestmark = in_one_window
 
 
 def run_tiny(editor, name):
@@ -70,6 +68,7 @@ def test_it_loads_as_saved_validates_and_runs_on_a_tiny_model(editor, server, na
         assert runs[0]["routing"] is None and runs[0]["seed"] == runs[1]["seed"]
         assert runs[0]["settings"] == runs[1]["settings"]
         assert runs[0]["attention_calls"] == runs[1]["attention_calls"] == runs[1]["routing"]["int8_calls"]
+        assert (runs[1]["routing"]["density"] is not None) == ("video" in name)
         seen = shown["Int8Compare"]["int8_compare"][0]["title"]
         assert seen != "Identical" and seen in dict(shown["Int8TimingReport"]["int8_report"][0]["verdict"])["Picture"]
 
@@ -99,7 +98,6 @@ def test_the_card_check_runs_as_it_is_and_its_result_is_not_saved(editor):
 
 
 def test_calibration_shows_its_map_and_its_file_and_does_not_repeat_itself(editor):
-    editor.clear("calibration")
     model = editor.add("StandInModel", 0, 2000, family="wan_t2v"), 0
     text = editor.add("StandInPrompt", 400, 2000, family="wan_t2v")
     calibrate = editor.add_by_search("INT8 Calibrate", 250, 200)
@@ -117,6 +115,15 @@ def test_calibration_shows_its_map_and_its_file_and_does_not_repeat_itself(edito
     editor.run()
     expect(editor.panel("int8_schedule")).to_contain_text("Lowest scale of any block")
     expect(heat_map.locator(".int8-badge")).to_have_text("Replayed")
+
+
+@pytest.mark.parametrize("name", ["int8_against_stock", "int8_video_against_stock"])
+def test_the_verdict_is_in_view_on_a_laptop(editor, name):
+    editor.page.set_viewport_size({"width": 1366, "height": 768})
+    editor.load(WORKFLOWS[name], name)
+    editor.page.wait_for_timeout(400)  # time for the panel to move away
+    expect(editor.panel("int8_report")).to_be_in_viewport(ratio=0.99)
+    editor.page.set_viewport_size({"width": 1600, "height": 900})
 
 
 def test_every_node_has_a_help_page_without_tables(editor, server):
