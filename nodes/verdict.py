@@ -37,6 +37,8 @@ BACKENDS = {
     "split": "split attention",
 }
 UNHARMED = "Workflows with INT8 Attention still run, and give the stock picture at the stock speed."
+USE_SWITCH = 'Turn on "Use INT8 Attention in every workflow" in Settings'
+USE_NODE = "Put INT8 Attention after the model loader"
 MAKE_ROOM = "Close other programs that use the card, choose smaller shapes or allow more seconds, and run again."
 
 IsTaken = Callable[[Shape], bool]  # whether INT8 Attention runs a shape in INT8 with its default settings
@@ -131,8 +133,10 @@ def _compare(results: Results, is_taken: IsTaken) -> Verdict:
     low, high = (f"{pick(gain for _, gain in faster):.2f}x" for pick in (min, max))
     span = low if low == high else f"{low} to {high}"
     advice = [f"{_each(faster)}. A whole step gains less, since attention is only part of it."]
+    taken = [(row, gain) for row, gain in slower if is_taken(row.shape)]
+    advice.append(f'{USE_NODE if taken else USE_SWITCH}, and keep precision on "fast".')
     advice += _settings([row for row, _ in faster], results.baseline, is_taken)
-    if taken := [(row, gain) for row, gain in slower if is_taken(row.shape)]:
+    if taken:
         advice.append(f"Leave the node out where it gains nothing, or raise min_tokens: {_each(taken)}.")
     if left := [(row, gain) for row, gain in slower if not is_taken(row.shape)]:
         advice.append(f"The node leaves these calls alone by itself, since they gain nothing: {_each(left)}.")
@@ -144,9 +148,11 @@ def _compare(results: Results, is_taken: IsTaken) -> Verdict:
 
 
 def _settings(rows: list[Row], baseline: str, is_taken: IsTaken) -> list[str]:
-    advice = ['Put INT8 Attention after the model loader, and keep precision on "fast".']
+    advice = []
     if declined := [row.shape for row in rows if not is_taken(row.shape)]:
-        advice.append(f"For {_names(declined)}, set min_tokens to 1: by default the node would not take these calls.")
+        advice.append(
+            f"For {_names(declined)}, set min_tokens to 1 on INT8 Attention: by default these calls stay stock."
+        )
     accurate = [(row, gain) for row in rows if (gain := _gain(row, "int8-accurate", baseline) or 0) >= WORTHWHILE]
     if accurate:
         advice.append(f'For a picture closer to stock, choose "accurate": {_each(accurate)}.')

@@ -44,7 +44,7 @@ class Hook:
         else:
             options = guider.model_options["transformer_options"]
             # Plain functions, since some packs copy the options deeply.
-            options[TALLY] = lambda: self._listener.tally.calls()
+            options[TALLY] = lambda: self._listener.tally
             wrappers = options.setdefault("wrappers", {}).setdefault(WrappersMP.APPLY_MODEL, {})
             # The last key is the innermost wrapper: by then every other node and the conditioning have had their turn.
             wrappers[KEY] = [lambda *args, **kwargs: self._apply_model(*args, **kwargs)]

@@ -111,9 +111,9 @@ def time_run(
         # The device may be what failed, so it is asked nothing more.
         show("stopped", recorder.timeline.known_ms)
         raise
-    tally = options.get(TALLY)
+    tally = options[TALLY]() if TALLY in options else None
     figures.update(recorder.finish(), model_calls=next(model_calls), attention_mode=timer.attention)
-    figures.update(routing=tally() if tally else None)
+    figures.update(routing={**tally.calls(), "density": tally.findings()["density"]} if tally else None)
     show("done", figures["step_ms"])
     return samples
 

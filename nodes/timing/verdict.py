@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ...kernel.policy.effects import NO_GAIN
 from ...kernel.runtime.speed_rule import is_long_enough_for_sparsity
 from ..comparison.visibility import Visibility
 from .caveats import NOTICEABLE, Caveat, Figures, same_picture_expected, speedup, speedup_from_attention
@@ -20,7 +21,7 @@ class Verdict:
     picture: str
     advice: str
     credited: bool  # the run was faster, and INT8 is known to be why
-    idle_sparsity: bool  # it was asked for, and no call ran sparse
+    idle_sparsity: bool  # it was asked for, and skipped nothing worth skipping
 
     def lines(self) -> list[list[str]]:
         return [["Cause", self.cause], ["Picture", self.picture], ["Next", self.advice]]
@@ -50,22 +51,31 @@ def judge(baseline: Figures, run: Figures, caveats: list[Caveat], seen: Visibili
             whole = speedup(baseline, run) < NOTICEABLE * own
             cause = f"INT8. {cause}" if whole else f"INT8 for {own:.2f}x, and the rest lies outside attention. {cause}"
             advice = _with_gain(run, seen) if comparable else "Give both samplers one seed, to judge the picture."
-    chosen = run["int8_settings"]
-    idle = bool(run["routing"] and chosen and chosen["sparsity"] != "off" and not _ran_sparse(run))
-    if idle:
-        cause += " Sparsity is on, but no call ran sparse: the INT8 Attention node says why."
-    return Verdict(_speed(baseline, run), cause, picture, advice, faster and bool(own) and not caveats, idle)
+    idle, credited = _idle_sparsity(run), faster and own is not None and not caveats
+    return Verdict(_speed(baseline, run), cause + idle, picture, advice, credited, bool(idle))
 
 
 def _speed(baseline: Figures, run: Figures) -> str:
     mean, median = speedup(baseline, run), speedup(baseline, run, "median_ms")
     before, after = (duration(each["statistics"]["mean_ms"]) for each in (baseline, run))
-    if mean >= NOTICEABLE:
-        words = f"{mean:.2f}x as fast"
-    else:
-        words = "No faster" if mean * NOTICEABLE > 1 else f"{1 / mean:.2f}x as slow"
-    uneven = f" ({median:.2f}x at the median step)" if max(mean / median, median / mean) > UNEVEN else ""
-    return f"{words}: {after} a step, against {before}{uneven}"
+    uneven = f" ({_pace(median).lower()} at the median step)" if max(mean / median, median / mean) > UNEVEN else ""
+    return f"{_pace(mean)}: {after} a step, against {before}{uneven}"
+
+
+def _pace(ratio: float) -> str:
+    if ratio >= NOTICEABLE:
+        return f"{ratio:.2f}x as fast"
+    return "No faster" if ratio * NOTICEABLE > 1 else f"{1 / ratio:.2f}x as slow"
+
+
+def _idle_sparsity(run: Figures) -> str:
+    """Why sparsity gained nothing, if it was asked for."""
+    if not (run["routing"] and run["int8_settings"] and run["int8_settings"]["sparsity"] != "off"):
+        return ""
+    if not _ran_sparse(run):
+        return " Sparsity is on, but no call ran sparse: the INT8 Attention node says why."
+    density = run["routing"]["density"]
+    return f" Sparsity gained nothing: it had to compute {density:.0%} of the tiles." * (density >= NO_GAIN)
 
 
 def _without_gain(baseline: Figures, run: Figures) -> str:

@@ -25,6 +25,10 @@ KNOWN_ARGUMENTS = {"attention_mode", "heads", "k_lens", "frame_tokens", "transfo
 _cursor: ContextVar[Cursor | None] = ContextVar("cursor", default=None)
 
 
+def has_attention_function(network: nn.Module) -> bool:
+    return callable(getattr(sys.modules[type(network).__module__], "attention", None))
+
+
 @contextmanager
 def bringing_calls(network: nn.Module, cursor: Cursor) -> Iterator[None]:
     """For one model call, in this thread."""

@@ -11,9 +11,10 @@ from ...kernel.policy import Call, Declined, Place, Policy, Site
 from ..sampling.hook import ONE_GRAPH
 from ..sampling.layers import Cursor, Layers
 from ..sampling.summary import Run
-from .calls import bringing_calls
+from .calls import bringing_calls, has_attention_function
 
 RADIAL = "radial attention computes self-attention itself. Choose another attention_mode, and try sparsity."
+UNKNOWN = "this model, or this version of WanVideoWrapper, calls attention in a way that the node does not know."
 SHIFT = 5  # the pack's default
 FIRST_WIDTH = 0.25  # wide steps get a tight tolerance, so a step of unknown width counts as one of four
 
@@ -83,6 +84,8 @@ class WrapperRun:
         override = (arguments.get("transformer_options") or {}).get("attention_mode_override") or {}
         if self._layers.in_one_graph:
             self._run.obstacle = ONE_GRAPH
+        elif not (has_attention_function(self._network) and hasattr(self._network, "attention_mode")):
+            self._run.obstacle = UNKNOWN
         elif "radial" in f"{self._network.attention_mode} {override.get('mode')}":
             self._run.obstacle = RADIAL
         return None if self._run.obstacle else Cursor(self._layers, self._steps, site)

@@ -49,6 +49,7 @@ def test_it_names_the_gain_the_models_and_the_settings():
     ):
         assert part in advice
     assert "On Flux" not in advice
+    assert "every workflow" not in advice and "every workflow" in " ".join(judged(results(flux=(1, 2, 3))).advice)
 
 
 def test_sparsity_is_advised_only_for_video_and_only_if_it_works():

@@ -70,6 +70,13 @@ def test_calls_that_may_mean_something_else_are_left_alone(comfy, patched, mode,
     assert said in str(comfy.last_event("summary"))
 
 
+def test_a_network_that_finds_its_attention_elsewhere_runs_as_it_would(comfy, patched, monkeypatch):
+    model = pack.load()
+    monkeypatch.setattr(pack.Network, "__module__", __name__)
+    assert torch.equal(pack.sample(patched(model)), pack.sample(model))
+    assert "a way that the node does not know" in str(comfy.last_event("summary"))
+
+
 def test_sparsity_is_graded_by_the_whole_schedule_in_a_second_sampler_too(comfy, patched, monkeypatch):
     rules, spans = comfy.module("kernel.policy.rules"), []
     monkeypatch.setattr(rules, "tolerance_at", lambda name, *span: spans.append(span) or 0.05)

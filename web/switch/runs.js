@@ -36,6 +36,11 @@ export class Runs {
   queueEmptied() {
     if (this.latest?.status === "running") this.latest.status = "ended";
   }
+
+  // Of another client's prompt, the page may have heard nothing at all.
+  lastWas(id) {
+    if (id && id !== this.latest.id) this.latest = { id, status: "unseen", cached: [], summaries: [] };
+  }
 }
 
 // The samplers that the switch serves and that gave no summary, by whether ComfyUI reused their results.

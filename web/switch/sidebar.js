@@ -41,14 +41,15 @@ function card(data, run) {
 function remarks(run) {
   const { cached, unheard } = silentSamplers(run);
   const done = run.status === "done";
-  const quiet = !run.summaries.length && !run.switch;
+  const quiet = !run.summaries.length && !run.switch?.served.length;
   return [
     ...(run.switch?.warnings ?? []).map(note),
     ...(run.switch?.notes ?? []).map(caption),
     cached && caption(`ComfyUI reused its cached result for ${named(cached)}. Change the seed to sample again.`),
-    unheard && done && note(`No summary from ${named(unheard)}: not needed, or not sampling through ComfyUI's own code.`),
+    unheard && done && note(`No summary from ${named(unheard)}: not needed, denoise 0, or sampling outside ComfyUI's own code.`),
     quiet && done && caption("The latest run sampled nothing with INT8 Attention, or came from ComfyUI's cache."),
     run.status === "running" && !run.summaries.length && caption("Running."),
+    run.status === "unseen" && caption("The latest run was queued elsewhere. If it used INT8 Attention, see the log."),
     run.status === "stopped" && note("The latest run stopped before its end."),
   ];
 }
@@ -87,6 +88,15 @@ function build() {
 
 const warn = (detail) => app.extensionManager.toast.add({ severity: "warn", summary: "INT8 Attention", detail, life: 10000 });
 
+async function queueEmptied() {
+  runs.queueEmptied();
+  const { latest } = runs;
+  if (!latest) return;
+  const [id] = Object.keys(await (await api.fetchApi("/history?max_items=1")).json());
+  if (runs.latest === latest) runs.lastWas(id);
+  draw();
+}
+
 const listeners = {
   "int8_attention.switch"(message) {
     runs.queued(message);
@@ -98,7 +108,7 @@ const listeners = {
   execution_success: ({ prompt_id }) => runs.ended(prompt_id, "done"),
   execution_interrupted: ({ prompt_id }) => runs.ended(prompt_id, "stopped"),
   execution_error: ({ prompt_id }) => runs.ended(prompt_id, "stopped"),
-  status: (status) => status?.exec_info?.queue_remaining || runs.queueEmptied(),
+  status: (status) => (status ? status.exec_info?.queue_remaining || queueEmptied() : runs.queueEmptied()),
 };
 
 app.registerExtension({

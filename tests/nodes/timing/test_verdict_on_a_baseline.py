@@ -20,7 +20,7 @@ def int8(precision="fast", sparsity="off", calls=9, share=1.0, tokens=32760, ker
     rows = [route | {"shape": [1, 12, tokens, tokens, 128], "calls": calls}]
     routing = {"int8_calls": calls, "declined_calls": 9 - calls, "int8_share": share, "kernels": [kernel]}
     return {
-        "routing": routing | {"int8": rows * bool(calls), "declined": []},
+        "routing": routing | {"int8": rows * bool(calls), "declined": [], "density": 0.3 if sparse else None},
         "int8_settings": {"precision": precision, "sparsity": sparsity},
     }
 
@@ -157,6 +157,13 @@ def test_sparsity_that_did_nothing_is_not_hidden_by_a_gain():
     assert "INT8 fast (too short for sparsity)" in report.text()
 
 
+def test_sparsity_that_skipped_next_to_nothing_is_not_hidden_either():
+    sparse = int8(sparsity="balanced")
+    assert not judged(sparse).panel()["doubtful"]
+    sparse["routing"]["density"] = 0.97
+    assert "had to compute 97% of the tiles" in judged(sparse).verdict.cause and judged(sparse).panel()["doubtful"]
+
+
 def test_pictures_of_two_seeds_say_nothing_of_int8():
     verdict = judged({"seed": 2}, Visibility.PLAIN).verdict
     assert verdict.credited and "not INT8's doing alone" in verdict.picture and "one seed" in verdict.advice
@@ -164,8 +171,10 @@ def test_pictures_of_two_seeds_say_nothing_of_int8():
 
 def test_steps_of_unlike_speed_are_judged_by_their_mean():
     report = judged(int8(sparsity="balanced") | {"step_ms": [150, 150, 50, 50, 50]}, attention_ms=25)
-    assert report.title == "2.00x as fast: 75.0 ms a step, against 150.0 ms (3.00x at the median step)"
+    assert report.title == "2.00x as fast: 75.0 ms a step, against 150.0 ms (3.00x as fast at the median step)"
     assert "INT8 sparse fast" in report.text()
+    title = judged({"step_ms": [500, 500, 50, 50]}).title
+    assert title.startswith("1.33x as slow") and "(3.00x as fast at the median step)" in title
 
 
 def test_a_run_is_no_baseline_for_itself():
