@@ -78,8 +78,7 @@ def test_another_packs_sampler_is_served_through_its_pipe_and_a_timer_counts_its
 
 
 def test_a_prompt_with_a_nodes_former_name_is_served(server, prompt):
-    links = {"conditioning_to": ["text", 0], "conditioning_from": ["text", 0]}
-    prompt["former"] = node("ConditioningAverage ", **links, conditioning_to_strength=1.0)
+    prompt["former"] = node("T2IAdapterLoader", t2i_adapter_name="unused") | {"_meta": {}}
     with switched(server):
         assert "8 of 8 calls" in run(server, prompt)[1]
 
