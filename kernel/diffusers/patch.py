@@ -14,7 +14,7 @@ from ..policy import EXACT_BACKEND, Call, Declined, Policy, Settings, Site, Tall
 from ..policy.effects import Asked, effects
 from ..policy.probe import is_capturing
 from ..policy.report import count_line, measured_line, move_lines
-from .steps import ASSUMED_STEPS, Loop, Steps, StepSettings
+from .steps import ASSUMED_STEPS, Loop, Steps, StepSettings, Timestep
 
 # Programs look these up in `Patch.declined`, so they keep the words that they were released with.
 RELEASED_REASONS = {
@@ -78,9 +78,10 @@ class Denoiser:
             self._patch._captured = True
             return
         settings, steps = self._policy.settings, self._patch._steps
-        # Reading it waits for the GPU. Some models have a timestep for each frame or token.
+        # Reading it waits for the GPU.
         matters = settings.max_error or settings.tolerance or steps.settings != StepSettings()
-        self._site = steps.begin(float(timestep.cpu().double().mean()) if matters else 0)
+        given = timestep.cpu().double() if matters else None
+        self._site = steps.begin(Timestep() if given is None else Timestep(float(given.mean()), float(given.max())))
         if steps.loop and steps.loop is not self._loop:
             self._loop = steps.loop
             self._policy = Policy(settings, steps.loop.count, self._seed, self._patch._tally_of_run())

@@ -7,7 +7,7 @@ import math
 import traceback
 import weakref
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..policy import Detour, Site
 
@@ -24,18 +24,25 @@ class StepSettings:
     dense_last: int = 0
 
 
+class Timestep(NamedTuple):
+    """Some models are given one for each frame or token."""
+
+    mean: float = 0.0
+    highest: float = 0.0
+
+
 class Loop:
     """One loop over a schedule. A pipeline call has one for each chunk or stage."""
 
-    def __init__(self, timestep: float, scheduler: Any = None) -> None:
+    def __init__(self, timestep: Timestep, scheduler: Any = None) -> None:
         self.timesteps = getattr(scheduler, "timesteps", None)  # a scheduler makes them anew for each loop
         self._seen = [timestep]
         listed = [] if self.timesteps is None or len(self.timesteps) >= TRAINING_STEPS else self.timesteps.tolist()
         levels = list(dict.fromkeys(listed))  # Heun lists each twice
         self.has_schedule, self.count, self._begin = bool(levels), len(levels) or ASSUMED_STEPS, 0
         # Image-to-image starts partway. Most flow models are given timesteps on another scale than the scheduler's.
-        if timestep > 1 and timestep in levels:
-            self._begin = levels.index(timestep)
+        if timestep.mean > 1 and timestep.mean in levels:
+            self._begin = levels.index(timestep.mean)
         elif 0 < (index := getattr(scheduler, "begin_index", None) or 0) < len(listed):
             self._begin = levels.index(listed[index])
         self._listed = listed
@@ -45,10 +52,11 @@ class Loop:
         index: Any = getattr(scheduler, "step_index", None)
         return self._listed[index] if index in range(len(self._listed)) else default
 
-    def follow(self, timestep: float, scheduler: Any = None) -> bool:
+    def follow(self, timestep: Timestep, scheduler: Any = None) -> bool:
         """False if the timestep has turned back, and so belongs to another loop."""
         seen = self._seen
-        if (timestep - seen[-1]) * (seen[-1] - seen[0]) < 0:
+        # A chunk that starts with finished frames can have a lower mean than the chunk before it ended on.
+        if any((now - last) * (last - first) < 0 for now, last, first in zip(timestep, seen[-1], seen[0], strict=True)):
             return False
         # In bf16, neighbouring timesteps can be one number. A scheduler that keeps count still tells them apart.
         level = self._level_of(scheduler, self._level)
@@ -58,8 +66,8 @@ class Loop:
         return True
 
     def site(self, settings: StepSettings) -> Site:
-        count, step, first = self.count, self._begin + len(self._seen) - 1, self._seen[0]
-        travelled = abs(self._seen[-1] - first) / (TRAINING_STEPS if first > 1 else 1)
+        count, step, first = self.count, self._begin + len(self._seen) - 1, self._seen[0].mean
+        travelled = abs(self._seen[-1].mean - first) / (TRAINING_STEPS if first > 1 else 1)
         place = min(step if self.has_schedule else int(round(travelled * count, 3)), count - 1)
         window = range(max(self._begin, _whole_steps(settings.start, count)), _whole_steps(settings.end, count))
         dense = Detour.LAST_STEPS if self.has_schedule and count - place <= settings.dense_last else None
@@ -83,7 +91,7 @@ class Steps:
     def __getstate__(self) -> dict[str, Any]:
         return vars(Steps(self.settings))
 
-    def begin(self, timestep: float) -> Site:
+    def begin(self, timestep: Timestep) -> Site:
         """Before each model call."""
         pipeline, run = _pipeline_call() or (self._pipeline and self._pipeline(), None)
         scheduler, loop = getattr(pipeline, "scheduler", None), self.loop

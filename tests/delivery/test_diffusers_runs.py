@@ -102,6 +102,18 @@ def test_a_video_in_chunks_has_steps_and_one_summary(steps):
     assert steps == 4 * QUARTERS
 
 
+def test_a_chunk_that_starts_with_finished_frames_starts_at_step_0(steps):
+    network = diffusers.SkyReelsV2Transformer3DModel(**HEADS, text_dim=32, freq_dim=32, ffn_dim=32, num_layers=1)
+    vae = diffusers.AutoencoderKLWan(base_dim=2, dim_mult=[1, 1, 1, 1], num_res_blocks=1).eval()
+    scheduler = diffusers.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=8)
+    pipeline = diffusers.SkyReelsV2DiffusionForcingPipeline(None, None, network.eval(), vae, scheduler)
+    patch = int8.enable(pipeline, **REFERENCE, end_percent=0.25)
+    chunks = {"num_frames": 13, "base_num_frames": 9, "overlap_history": 5, "addnoise_condition": 20}
+    sizes = {"height": 32, "width": 32, "guidance_scale": 1.0, "output_type": "latent"}
+    pipeline(None, prompt_embeds=torch.randn(1, 8, 32), num_inference_steps=4, **chunks, **sizes)
+    assert steps == 2 * QUARTERS and "4 of 16 calls" in patch.summary()
+
+
 @pytest.mark.parametrize("how", ["copied", "pickled", "from_pipe", "bare"])
 def test_a_model_follows_whichever_pipeline_calls_it(wan, steps, how):
     int8.enable(wan.transformer if how == "bare" else wan, engine="reference", sparsity="balanced")

@@ -6,15 +6,15 @@ from torch import nn
 
 from int8_attention import kernel
 from int8_attention.kernel.diffusers.offer import Clock, timestep_arguments
-from int8_attention.kernel.diffusers.steps import Loop, StepSettings
+from int8_attention.kernel.diffusers.steps import Loop, StepSettings, Timestep
 
 
 def test_timesteps_that_round_to_one_number_are_still_two_steps():
     scheduler = SimpleNamespace(timesteps=torch.tensor([1000.0, 999, 998.5, 900]), step_index=None)
-    loop, steps = Loop(1000.0, scheduler), []
+    loop, steps = Loop(Timestep(1000, 1000), scheduler), []
     for index, timestep in enumerate(scheduler.timesteps.bfloat16().tolist()):
         for _prompt in range(2):
-            assert loop.follow(timestep, scheduler)
+            assert loop.follow(Timestep(timestep, timestep), scheduler)
             steps.append(loop.site(StepSettings()).step)
         scheduler.step_index = index + 1
     assert steps == [0, 0, 1, 1, 2, 2, 3, 3]
