@@ -7,15 +7,20 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .report import percent
-from .route import Detour
+from .route import SLOWER, Detour
 
 NO_GAIN = 0.9  # the density from which choosing tiles costs about what it saves
+NO_GAIN_ADVICE: dict[str | float, str] = {
+    "balanced": 'Try "aggressive", or turn it off.',
+    "aggressive": "Turn it off for this model.",
+}
 # Why calls ran dense, and what to try.
 WHY_DENSE: dict[str, tuple[str, str]] = {
     Detour.SHORT: (
         "the calls are too short to gain from it",
         "It needs a longer or larger video, so turn it off here.",
     ),
+    SLOWER: (SLOWER, "Turn it off here."),
     Detour.DENSE_ONLY: ("the calls have a mask or a form that only dense attention takes", "Turn it off here."),
     Detour.WARM_UP: ("the warm-up runs dense, at a higher precision", "A warm-up of 0 is faster."),
     Detour.LAST_STEPS: ("dense_last_steps covers those steps", "Lower it for more speed."),
@@ -61,14 +66,17 @@ def _sparsity(name: str | float, calls: dict[str, Any], density: float | None) -
     if density is None:
         reason = dense.most_common(1)[0][0]
         why, advice = WHY_DENSE.get(reason, (reason.rstrip("."), "Change that, or turn sparsity off."))
-        yield Effect(f"Sparsity did nothing: {why}. {advice}")
+        if calls["share_is_known"]:
+            yield Effect(f"Sparsity did nothing: {why}. {advice}")
+        else:  # the calls that it is for may be among the others
+            yield Effect(f"Sparsity did nothing in the calls that reached INT8 Attention: {why}.")
         return
     if density >= NO_GAIN:
-        advice = "Turn it off for this model." if name == "aggressive" else 'Try "aggressive", or turn it off.'
+        advice = NO_GAIN_ADVICE.get(name, "Raise the tolerance, or turn it off.")
         yield Effect(f"Sparsity gained nothing: it had to compute {density:.0%} of the tiles. {advice}")
     for reason in dense:
         # Every model has some short calls, such as those to the prompt.
-        if reason in WHY_DENSE and (reason != Detour.SHORT or dense[reason] > 0.5):
+        if reason in WHY_DENSE and (reason not in (Detour.SHORT, SLOWER) or dense[reason] > 0.5):
             why, advice = WHY_DENSE[reason]
             yield Effect(f"Sparsity did not act on {_part(dense[reason], calls)}: {why}. {advice}", warns=False)
 

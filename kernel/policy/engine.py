@@ -14,12 +14,11 @@ from ..contract.errors import KernelUnavailable
 from ..contract.tiles import MAX_HEAD_DIM
 from ..reference.attention import reference_attention, reference_sparse_attention
 from ..runtime.cards import kernel_name
-from ..runtime.speed_rule import is_faster, is_sparse_faster
+from ..runtime.speed_rule import ABOUT_EVEN, WORTHWHILE, is_faster, is_sparse_faster
 from .call import Call
-from .route import Detour, Route
+from .route import SLOWER, Detour, Route
 
 ENGINES = ("auto", "reference")
-SLOWER = "stock attention is faster at this size"
 WIDEST_SPARSE_HEAD = 128
 
 
@@ -46,9 +45,10 @@ class Engine:
         return self._fits.get(key) or self._fits.setdefault(key, self._examine(call))
 
     def refusal(self, route: Route, call: Call, fit: Fit) -> str | None:
-        """For a call with no obstacle. The first question about a dense route compiles and times it."""
+        """For a call with no obstacle. The first question about a precision compiles and times it."""
         if route.name not in fit.refusals:
-            fit.refusals[route.name] = self._sparse_refusal(call) if route.tolerance else self._slower(route, call)
+            not_sparse = self._sparse_refusal(call) if route.tolerance else None
+            fit.refusals[route.name] = not_sparse or self._slower(route, call)
         return fit.refusals[route.name]
 
     def run(self, route: Route, call: Call) -> tuple[Tensor, Tensor | None]:
@@ -95,6 +95,7 @@ class Engine:
         if self._reference or self._min_tokens or shape is None:
             return None
         kind: dict[str, Any] = {"dtype": q.dtype, "masked": call.mask is not None, "backends": self._stock_backends}
+        kind["least_gain"] = ABOUT_EVEN if route.tolerance else WORTHWHILE
         return None if is_faster(q.device, *shape, route.precision, call.has_dense_mask, **kind) else SLOWER
 
     def _sparse_refusal(self, call: Call) -> str | None:

@@ -10,6 +10,7 @@ from ..contract.tiles import PRECISIONS
 STOCK = "stock"
 LADDER = (*PRECISIONS, STOCK)  # from the cheapest to the most exact
 EXACT_BACKEND = "pytorch"
+SLOWER = "stock attention is faster at this size"
 
 
 class Place(NamedTuple):

@@ -14,10 +14,10 @@ from ..contract.errors import AttentionError, KernelUnavailable, is_out_of_memor
 from ..contract.sparsity import tolerance_at
 from ..contract.tiles import PRECISIONS
 from .call import Call
-from .engine import SLOWER, Engine, Fit
+from .engine import Engine, Fit
 from .guard import DEFAULT_MAX_ERROR, Guard, Layer
 from .probe import Probe, is_capturing
-from .route import EXACT_BACKEND, LADDER, STOCK, Declined, Detour, Route, Site
+from .route import EXACT_BACKEND, LADDER, SLOWER, STOCK, Declined, Detour, Route, Site
 from .tally import Move, Tally
 
 SPOILED_INPUTS = Declined("the call's inputs are not finite", exact=True)

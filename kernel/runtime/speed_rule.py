@@ -19,6 +19,7 @@ from .speeds import Case, Speeds, Stock, effective_length
 
 # A smaller gain in attention alone is lost in a whole step, and within the error of the measurement.
 WORTHWHILE = 1.05
+ABOUT_EVEN = 0.9  # from here, skipping tiles makes up the rest
 _ENABLED = {
     SDPBackend.FLASH_ATTENTION: cuda.flash_sdp_enabled,
     SDPBackend.CUDNN_ATTENTION: cuda.cudnn_sdp_enabled,
@@ -53,6 +54,7 @@ def is_faster(
     masked: bool = False,
     backends: Sequence[SDPBackend] = (),
     target: str | None = None,
+    least_gain: float = WORTHWHILE,
 ) -> bool:
     """Whether the whole call, quantization included, should beat SDPA on `device`.
 
@@ -62,6 +64,7 @@ def is_faster(
         dense_mask, masked: whether the call has a mask that differs from query to query, and whether it has any.
         backends: the order in which SDPA is told to try its backends, if it is not torch's own.
         against_flash: short for an order that starts with FlashAttention-2.
+        least_gain: the measured speed over SDPA's that counts as beating it.
     """
     card, scores, length = card_of(device), batch * heads * queries * keys, effective_length(queries, keys)
     work = scores * max(head_dim, 64)  # below 64 channels the softmax sets the time
@@ -71,7 +74,7 @@ def is_faster(
     case = Case(dtype, head_dim, precision, "dense" if dense_mask else "keys" if masked else None, stock, target)
     speeds = speeds_of(card, case)
     if isinstance(speeds, Speeds):
-        return speeds.gain(length, scores) >= WORTHWHILE
+        return speeds.gain(length, scores) >= least_gain
     limits = limits_for(card.name, card.capability, _runs_flash(case))
     return limits is not None and limits.allow(length, work, head_dim, precision, dense_mask)
 

@@ -13,7 +13,7 @@ from ...kernel.policy.tally import UNSEEN
 from .hook import TAKEN
 
 NO_CALLS = "0 calls ran in INT8: no attention call reached the node, which finds no blocks in this model."
-NO_BLOCK_RAN = "No block of the model ran, so there was no attention. Another node skipped or replaced them."
+NO_BLOCK_RAN = "No block of the model ran: the sampler had no steps, or another node skipped or replaced the blocks."
 COUNTS = ("int8_share", "int8_calls", "declined_calls")
 
 logger = logging.getLogger(__name__)

@@ -100,6 +100,13 @@ def test_it_takes_what_gains_and_leaves_what_does_not(card, speed):
         assert gain >= 0.95 if faster else gain <= 1.15, shape.name
 
 
+@pytest.mark.parametrize(("speed", "even"), [(0.5, False), (1.05, True)])
+def test_a_card_can_be_about_even_without_being_faster(card, speed, even):
+    card.speed = speed
+    sizes = ("cuda", 1, 12, 32760, 32760, 128, "fast")
+    assert not kernel.is_faster(*sizes) and kernel.is_faster(*sizes, least_gain=speed_rule.ABOUT_EVEN) == even
+
+
 def test_a_call_that_is_over_before_the_launches_are_is_left(card):
     card.speed, card.stock_rate = 3, 2e13
     assert [kernel.is_faster("cuda", 1, heads, 2048, 2048, 128, "fast") for heads in (2, 24)] == [False, True]

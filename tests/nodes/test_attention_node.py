@@ -84,6 +84,7 @@ def test_a_pass_in_which_no_block_ran_is_no_warning(comfy, wan, caplog):
     summary = sample(comfy, wan, model=model, sparsity="balanced")[1]
     assert (summary["level"], summary["notes"], our_log(caplog)) == ("idle", [], [])
     assert "No block of the model ran" in summary["text"]
+    assert "the sampler had no steps" in sample(comfy, wan, {"last_step": 0})[1]["text"]
 
 
 @pytest.mark.parametrize("failure", ["interrupt", "other"])

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from int8_attention import kernel
 from int8_attention.kernel.policy import Call, Declined, Detour, Policy, Route, Settings, Site, Tally, engine, rules
+from int8_attention.kernel.policy.effects import Asked, effects
 from int8_attention.kernel.policy.report import count_line
 from int8_attention.kernel.policy.takeover import SdpaTakeover
 
@@ -63,7 +64,7 @@ def card(monkeypatch):
             self.spoil(result, keywords)
             return result
 
-    def is_faster(device, batch, heads, queries, keys, head_dim, precision, dense_mask, dtype, masked, backends):
+    def is_faster(device, batch, heads, queries, keys, head_dim, precision, dense_mask, masked, backends, **_):
         against_flash = backends and not masked
         return keys > (8 if against_flash else 32 if precision == "fast" else 36) and not dense_mask
 
@@ -292,18 +293,27 @@ def test_another_fault_of_the_card_is_not_hidden(card):
 
 
 @pytest.mark.parametrize(
-    ("site", "keys", "expected"),
+    ("gain", "site", "keys", "expected"),
     [
-        ({}, 128, "sparse fast"),
-        ({}, 64, Declined(SLOWER)),
-        ({"dense": Detour.LAST_STEPS}, 128, Declined("dense_last_steps")),
-        ({"dense": Detour.WARM_UP}, 128, Declined("warm-up", exact=True)),
+        (0.95, {}, 128, "sparse fast"),
+        (0.7, {}, 128, Declined(SLOWER)),
+        (0.95, {}, 64, Declined(SLOWER)),
+        (0.95, {"dense": Detour.LAST_STEPS}, 128, Declined("dense_last_steps")),
+        (0.95, {"dense": Detour.WARM_UP}, 128, Declined("warm-up", exact=True)),
     ],
 )
-def test_sparsity_runs_where_dense_int8_is_slower_than_stock(monkeypatch, site, keys, expected):
-    monkeypatch.setattr(engine, "is_faster", lambda *_, **__: False)
+def test_sparsity_runs_where_dense_int8_is_about_even_with_stock(monkeypatch, gain, site, keys, expected):
+    monkeypatch.setattr(engine, "is_faster", lambda *_, least_gain=1.05, **__: gain >= least_gain)
     answer = policy(tolerance=0.03).choose(Site(**site), make_call(keys=keys))
     assert getattr(answer, "name", answer) == expected
+
+
+def test_sparsity_on_a_card_where_stock_is_far_faster_advises_nothing_else(monkeypatch):
+    monkeypatch.setattr(engine, "is_faster", lambda *_, **__: False)
+    run = policy(tolerance=0.03)
+    run.attend(Site(), make_call(keys=128))
+    (effect,) = effects(Asked(0.03), run.tally.calls(), run.tally.findings())
+    assert effect.text == f"Sparsity did nothing: {SLOWER}. Turn it off here."
 
 
 def test_a_precision_is_timed_only_once_a_call_needs_it(card, monkeypatch):

@@ -62,7 +62,17 @@ def test_advice_goes_once_it_is_followed(comfy, wan, density):
     level, notes = said(comfy, wan, **SPARSE)
     assert level == "warning" and 'gained nothing: it had to compute 100% of the tiles. Try "aggressive"' in notes
     assert "aggressive" not in said(comfy, wan, **SPARSE | {"sparsity": "aggressive"})[1]
+    assert "Raise the tolerance" in said(comfy, wan, **SPARSE, sparse_tolerance=0.3)[1]
     assert said(comfy, wan) == ("ok", "")
+
+
+def test_sparsity_does_not_blame_the_video_for_calls_that_it_never_saw(comfy, wan):
+    model = wan.model.clone()
+    for block in range(2):
+        model.add_object_patch(f"diffusion_model.blocks.{block}.self_attn.forward", lambda x, *_, **__: x)
+    notes = " ".join(sample(comfy, wan, STEPS, model=model, **SPARSE)[1]["notes"])
+    assert "Sparsity did nothing in the calls that reached INT8 Attention: shorter than min_tokens." in notes
+    assert "Change that" not in notes
 
 
 def test_a_schedule_says_where_it_applied(comfy, wan, density):
