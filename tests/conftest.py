@@ -18,6 +18,9 @@ spec.loader.exec_module(sys.modules["int8_attention"])
 from host import comfyui, models  # noqa: E402
 from host.fixtures import server, server_base  # noqa: E402, F401
 
+# Torch lists these once. Listed while a test has our function in SDPA's place, SDPA would be missing in later tests.
+torch.overrides.get_overridable_functions()
+
 # They start browsers, servers, compilers or other processes. Run last, one of them would leave the other cores idle.
 SLOW_FIRST = ("web/", "kernel/test_compile", "delivery/", "nodes/sampling/test_attention_compiled")
 

@@ -73,14 +73,15 @@ def enable(
     if start_percent > end_percent:
         raise ValueError(f"start_percent is {start_percent}, and must not be after end_percent, {end_percent}.")
     by_step = StepSettings(_scales(timestep_scales), start_percent, end_percent, warm_up, dense_last_steps)
-    patch = Patch(Asked(settings.tolerance, "schedule" if by_step.scales else None), Steps(by_step, pipeline))
+    steps = Steps(by_step, pipeline)
+    patch = Patch(Asked(settings.tolerance, "schedule" if by_step.scales else None), steps)
     places = {}
     for network in networks:
         blocks = find_blocks(network)
         if faults := exact.warnings(len(blocks)) + dense.warnings(len(blocks)):
             raise ValueError(" ".join(faults))
         own = replace(settings, exact_blocks=exact.resolve(len(blocks)), dense_blocks=dense.resolve(len(blocks)))
-        if by_step != StepSettings() and not timestep_arguments(network):
+        if by_step != StepSettings() and not (timestep_arguments(network) or steps.scheduler_counts()):
             raise ValueError(f"{type(network).__name__} takes no timestep, so no setting can depend on the step.")
         denoiser = Denoiser(patch, replace(own, text_last=puts_text_last(network)), seed)
         modules = {module: Place(denoiser, _block(name, blocks), name) for name, module in _attention(network)}

@@ -48,7 +48,8 @@ class Clock:
 def timestep_arguments(network: nn.Module) -> dict[str, int]:
     """Their positions by name. A wrapper that passes its arguments on, as PEFT's does, has those of what it wraps."""
     parameters = list(inspect.signature(type(network).forward).parameters.values())[1:]
-    if [each.kind for each in parameters] == [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD]:
+    passes_on = [each.kind for each in parameters] == [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD]
+    if passes_on and not hasattr(type(network), "config_name"):  # a diffusers model's children are only its parts
         return next(filter(None, map(timestep_arguments, network.children())), {})
     names = [each.name for each in parameters]
     return {name: names.index(name) for pattern in TIMESTEPS for name in names if re.fullmatch(pattern, name)}

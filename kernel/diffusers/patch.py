@@ -14,17 +14,19 @@ from ..policy import EXACT_BACKEND, Call, Declined, Policy, Settings, Site, Tall
 from ..policy.effects import Asked, effects
 from ..policy.probe import is_capturing
 from ..policy.report import count_line, measured_line, move_lines
+from ..policy.route import SLOWER
 from .steps import ASSUMED_STEPS, Loop, Steps, StepSettings, Timestep
 
 # Programs look these up in `Patch.declined`, so they keep the words that they were released with.
 RELEASED_REASONS = {
     "shorter than min_tokens": "below min_tokens",
-    "stock attention is faster at this size": "stock attention is faster",
+    SLOWER: "stock attention is faster",
 }
 NO_SCHEDULE = (
     "No scheduler was found, so the steps were placed by their timesteps alone, and dense_last_steps cannot act. "
     "Give `enable` the pipeline whose scheduler the loop uses."
 )
+NO_STEPS = "No timestep was seen, so no setting could follow the steps. Call the model, not `forward`, with a tensor."
 CAPTURED = "A CUDA graph was captured. Its replays repeat one step's choices, and are neither checked nor counted."
 
 logger = logging.getLogger("int8_attention")
@@ -46,8 +48,9 @@ class Patch:
         calls, findings, loop = self._tally.calls(), self._tally.findings(), self._steps.loop
         lines = [count_line(calls), measured_line(findings), *move_lines(findings)]
         lines += [effect.text for effect in effects(self._asked, calls, findings)]
-        if loop and not loop.has_schedule and (self._asked.sparsity or self._steps.settings != StepSettings()):
-            lines.append(NO_SCHEDULE)
+        by_step = self._asked.sparsity or self._steps.settings != StepSettings()
+        if by_step and (calls["int8"] or calls["declined"]) and not (loop and loop.has_schedule):
+            lines.append(NO_SCHEDULE if loop else NO_STEPS)
         if self._captured:
             lines.append(CAPTURED)
         return "\n".join(filter(None, lines))
@@ -71,7 +74,7 @@ class Denoiser:
         self._policy = Policy(settings, ASSUMED_STEPS, seed, patch._tally)
         self._loop: Loop | None = None
         self._site: Site | None = None
-        self._calls: Counter[str] = Counter()  # they stand in for the steps of a model that takes no timestep
+        self._calls: Counter[str] = Counter()  # they stand in for the steps where nothing else tells them
 
     def begin(self, timestep: Tensor) -> None:
         if is_capturing():  # the graph holds the step of the call before it
@@ -81,18 +84,26 @@ class Denoiser:
         # Reading it waits for the GPU.
         matters = settings.max_error or settings.tolerance or steps.settings != StepSettings()
         given = timestep.cpu().double() if matters else None
-        self._site = steps.begin(Timestep() if given is None else Timestep(float(given.mean()), float(given.max())))
+        self._site = self._follow(Timestep() if given is None else Timestep(float(given.mean()), float(given.max())))
+
+    def _follow(self, timestep: Timestep) -> Site:
+        steps = self._patch._steps
+        site = steps.begin(timestep)
         if steps.loop and steps.loop is not self._loop:
             self._loop = steps.loop
-            self._policy = Policy(settings, steps.loop.count, self._seed, self._patch._tally_of_run())
+            self._policy = Policy(self._policy.settings, steps.loop.count, self._seed, self._patch._tally_of_run())
+        return site
 
     def attend(self, place: Place, call: Call) -> Tensor | None:
         """None if the caller must run stock attention."""
-        policy, site = self._policy, self._site or Site(step=self._calls[place.name])
-        answer = policy.attend(site._replace(block=place.block, layer=(place.name, 0)), call)
+        site = self._site
+        if site is None:  # no timestep was seen
+            counted = self._patch._steps.scheduler_counts()
+            site = self._follow(Timestep()) if counted else Site(step=self._calls[place.name])
+        answer = self._policy.attend(site._replace(block=place.block, layer=(place.name, 0)), call)
         self._calls[place.name] += 1
         if isinstance(answer, Declined):
-            self._patch._decline(answer.reason, unexpected=not policy.engine.fit(call).kernel)
+            self._patch._decline(answer.reason, unexpected=not self._policy.engine.fit(call).kernel)
             return None
         self._patch.int8_calls += 1
         return answer

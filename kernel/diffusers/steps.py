@@ -9,6 +9,8 @@ import weakref
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
+
 from ..policy import Detour, Site
 
 ASSUMED_STEPS = 20  # where no scheduler tells their number
@@ -37,12 +39,15 @@ class Loop:
     def __init__(self, timestep: Timestep, scheduler: Any = None) -> None:
         self.timesteps = getattr(scheduler, "timesteps", None)  # a scheduler makes them anew for each loop
         self._seen = [timestep]
-        listed = [] if self.timesteps is None or len(self.timesteps) >= TRAINING_STEPS else self.timesteps.tolist()
+        is_set_up = self.timesteps is not None and len(self.timesteps) < TRAINING_STEPS
+        listed = torch.as_tensor(self.timesteps).tolist() if is_set_up else []
+        if listed[-1:] == [0] and not hasattr(scheduler, "betas"):  # some list the end, where no model is called
+            listed.pop()
         levels = list(dict.fromkeys(listed))  # Heun lists each twice
         self.has_schedule, self.count, self._begin = bool(levels), len(levels) or ASSUMED_STEPS, 0
         # Image-to-image starts partway. Most flow models are given timesteps on another scale than the scheduler's.
-        if timestep.mean > 1 and timestep.mean in levels:
-            self._begin = levels.index(timestep.mean)
+        if timestep.highest > 1 and timestep.highest in levels:
+            self._begin = levels.index(timestep.highest)
         elif 0 < (index := getattr(scheduler, "begin_index", None) or 0) < len(listed):
             self._begin = levels.index(listed[index])
         self._listed = listed
@@ -90,6 +95,10 @@ class Steps:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(Steps(self.settings))
+
+    def scheduler_counts(self) -> bool:
+        """Whether steps can be told apart without their timesteps."""
+        return hasattr(getattr(self._pipeline and self._pipeline(), "scheduler", None), "step_index")
 
     def begin(self, timestep: Timestep) -> Site:
         """Before each model call."""

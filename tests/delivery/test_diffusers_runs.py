@@ -62,6 +62,13 @@ def test_any_scheduler_has_steps(steps, scheduler):
     assert list(dict.fromkeys(steps)) == QUARTERS
 
 
+@pytest.mark.parametrize("name", ["DDPMWuerstchenScheduler", "SCMScheduler", "EulerDiscreteScheduler", "DDIMScheduler"])
+def test_a_timestep_of_0_is_a_step_only_where_the_model_is_called_with_it(name):
+    scheduler = getattr(diffusers, name)()
+    scheduler.set_timesteps(2)
+    assert scheduler.timesteps[-1] == 0 and int8.steps.Loop(int8.steps.Timestep(), scheduler).count == 2
+
+
 def test_two_experts_and_two_prompts_count_one_schedule(steps):
     pipeline = tiny_pipelines.wan()
     int8.enable(pipeline, **REFERENCE, end_percent=0.25)
@@ -85,6 +92,49 @@ def test_a_loop_without_a_scheduler_goes_by_its_timesteps_and_says_so(wan, steps
         denoise(wan.transformer, timestep)
     assert [(step, start) for step, (start, _) in steps] == 2 * [(step, step / 4) for step in range(4)]
     assert "4 of 8 calls" in patch.summary() and "No scheduler was found" in patch.summary()
+
+
+def test_a_scheduler_may_keep_its_timesteps_in_a_list(wan, steps):
+    int8.enable(wan, engine="reference")
+    wan.scheduler.timesteps = [1000, 750, 500, 250]
+    for timestep in wan.scheduler.timesteps:
+        denoise(wan.transformer, timestep)
+    assert steps == QUARTERS
+
+
+def test_a_video_from_a_picture_starts_at_step_0_where_its_mean_timestep_is_a_later_steps(steps):
+    pipeline = diffusers.LTXImageToVideoPipeline(**tiny_pipelines.ltx().components)
+    int8.enable(pipeline, engine="reference")
+    prompt = {"prompt_embeds": torch.randn(1, 8, 32), "prompt_attention_mask": torch.ones(1, 8), "guidance_scale": 1}
+    sizes = {"height": 64, "width": 64, "num_frames": 25, "output_type": "latent"}
+    pipeline(latents=torch.randn(1, 16, 8), num_inference_steps=4, **prompt, **sizes)
+    assert steps == QUARTERS
+
+
+def test_a_subclass_that_hides_its_timestep_goes_by_the_schedulers_count(steps):
+    class Hiding(diffusers.UNet2DConditionModel):
+        def forward(self, *arguments, **keywords):
+            return super().forward(*arguments, **keywords)
+
+    pipeline = tiny_pipelines.sdxl()
+    pipeline.unet.__class__ = Hiding
+    assert not int8.timestep_arguments(pipeline.unet)
+    patch = int8.enable(pipeline, **REFERENCE, start_percent=0.5)
+    for _ in range(2):
+        sample(pipeline)
+    assert steps == 2 * QUARTERS and "16 of 32 calls" in patch.summary()
+    with pytest.raises(ValueError, match="takes no timestep"):
+        int8.enable(pipeline.unet, start_percent=0.5)
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_loop_that_calls_forward_itself_goes_by_the_schedulers_count_or_is_told(wan, whole):
+    patch = int8.enable(wan if whole else wan.transformer, **REFERENCE, start_percent=0.5)
+    wan.scheduler.set_timesteps(4)
+    for timestep in wan.scheduler.timesteps:
+        noise = denoise(wan.transformer.forward, timestep)
+        wan.scheduler.step(noise, timestep, noise)
+    assert ("4 of 8 calls" if whole else "No timestep was seen") in patch.summary()
 
 
 def test_a_video_in_chunks_has_steps_and_one_summary(steps):
