@@ -49,8 +49,10 @@ class Patch:
         lines = [count_line(calls), measured_line(findings), *move_lines(findings)]
         lines += [effect.text for effect in effects(self._asked, calls, findings)]
         by_step = self._asked.sparsity or self._steps.settings != StepSettings()
-        if by_step and (calls["int8"] or calls["declined"]) and not (loop and loop.has_schedule):
-            lines.append(NO_SCHEDULE if loop else NO_STEPS)
+        if by_step and loop and not loop.has_schedule:
+            lines.append(NO_SCHEDULE)
+        if by_step and self._run is None and (self.int8_calls or self.declined):
+            lines.append(NO_STEPS)
         if self._captured:
             lines.append(CAPTURED)
         return "\n".join(filter(None, lines))

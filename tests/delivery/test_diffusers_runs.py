@@ -135,6 +135,7 @@ def test_a_loop_that_calls_forward_itself_goes_by_the_schedulers_count_or_is_tol
         noise = denoise(wan.transformer.forward, timestep)
         wan.scheduler.step(noise, timestep, noise)
     assert ("4 of 8 calls" if whole else "No timestep was seen") in patch.summary()
+    assert copy.deepcopy(patch).summary() == patch.summary()
 
 
 def test_a_video_in_chunks_has_steps_and_one_summary(steps):
