@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from int8_attention import kernel
 
-# One of each distinct code path: sm_86 has sm_89's, and sm_100 and sm_121 have sm_120's.
+# One of each distinct code path: sm_86 has sm_89's, and sm_121 has sm_120's. sm_100 has no run of its own.
 GPU_TARGETS = [None, "sm_75", "sm_80", "sm_89", "sm_120"]
 LIMIT = {"fast": 0.03, "accurate": 0.02}
 # Between kernel and reference, whatever the input: each may round an integer or an output the other way.

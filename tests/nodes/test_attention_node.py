@@ -93,7 +93,11 @@ def test_a_failed_run_reaches_comfyui_and_leaves_nothing_behind(comfy, wan, monk
 
     error = InterruptProcessingException() if failure == "interrupt" else RuntimeError("illegal address")
     model = patch(comfy, wan.model)
-    plain, patched = stock(wan), stock(wan, model=model)
+    # Not always none: ComfyUI undoes another test's object patch by assigning the old method.
+    def own_forwards():
+        return [vars(module).get("forward") for module in wan.model.model.modules()]
+
+    plain, before, patched = stock(wan), own_forwards(), stock(wan, model=model)
 
     def fail(result, number, keywords):
         if number == 5:
@@ -106,7 +110,7 @@ def test_a_failed_run_reaches_comfyui_and_leaves_nothing_behind(comfy, wan, monk
     assert torch.equal(stock(wan), plain) and torch.equal(stock(wan, model=model), patched)
     assert comfy.last_event("summary")["int8_calls"] == 16
     assert not wan.model.wrappers and SLOT not in model.model_options["transformer_options"]
-    assert not any("forward" in vars(module) for module in wan.model.model.modules())
+    assert own_forwards() == before
 
 
 def test_training_stays_on_stock(comfy, wan, monkeypatch, caplog):
