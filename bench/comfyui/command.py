@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("--comfyui", type=Path, help="its folder, if it is not where the tests look")
     parser.add_argument("--tiny", action="store_true", help="try the script itself on tiny models, on any machine")
     commands = parser.add_subparsers(dest="command", required=True)
-    steps = commands.add_parser("steps", help="step times, and what the guard and the timer cost")
+    steps = commands.add_parser("steps", help="whole runs' time and memory, and what the guard and the timer cost")
     steps.add_argument("--model", choices=step_time.PLANS, help="only this one")
     steps.add_argument("--no-flash", action="store_true", help="probe without FlashAttention-2, as on Windows")
     calls = commands.add_parser("calls", help="single calls through ComfyUI's hook")

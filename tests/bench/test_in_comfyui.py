@@ -11,7 +11,8 @@ from int8_attention.bench.quality.video import Grid
 
 def test_step_time_reports_every_row(comfy, capsys, monkeypatch):
     monkeypatch.setattr(step_time, "PLANS", dict.fromkeys(step_time.PLANS, step_time.Plan(0, {2: 2})))
-    monkeypatch.setattr(step_time, "TIMED_STEPS", 1)
+    monkeypatch.setattr(step_time, "RUN_STEPS", 1)
+    monkeypatch.setattr(step_time, "TIMER_STEPS", 1)
     for name in step_time.PLANS:
         step_time.run(Host(comfy, tiny=True), name)
     printed = capsys.readouterr().out
