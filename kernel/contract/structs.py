@@ -52,6 +52,7 @@ DITHER_PER_TILE = round(0.618034 * 2**23)
 MOST_SPARSE_TILES = 8192
 STRETCH = 16  # queries, of which one is sampled
 OUTLIER = 1.5  # a row is picked whose squared distance from its stretch's mean is so many times the usual
+POOLED_KEYS = 4  # neighbours whose largest logit stands for all, which spares exponentials
 # Masses are 2^(logit - MASS_SHIFT), with no row maximum: K is centred, so a row's logits lie around 0.
 MASS_SHIFT = 100.0
 LEAST_TOTAL = 2.0**-MASS_SHIFT
@@ -75,8 +76,7 @@ LEAST_GAIN = 2.0**-8
 GAIN_OCTAVES = 32.0
 BISECTIONS = 15
 SURVEY_THREADS = 128
-SAMPLED_ROWS = 128  # by one block of threads
-SAMPLED_KEYS = 2048
+SAMPLED_KEYS = 2048  # by one block of threads
 TILE_VALUES_BYTES = 2 * SKETCH_DIM + 16
 SEEN_BYTES = 8
 MISSED_BYTES = 16

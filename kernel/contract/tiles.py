@@ -86,6 +86,11 @@ class Format:
         return 4 * (self.block_n + 4)
 
     @property
+    def sampled_rows(self) -> int:
+        """Of one block of the survey. wgmma takes two sets through each tile of keys, or L2 would not keep up."""
+        return SURVEY_THREADS * (2 if self.wgmma else 1)
+
+    @property
     def _seed_bytes(self) -> int:
         return 16 if self.wgmma else 4
 

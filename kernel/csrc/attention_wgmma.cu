@@ -290,7 +290,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     if (threadIdx.x == 0) {
         smem.key_ring.init();
         smem.query_ring.init();
-        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+        publish_shared_memory();
     }
     __syncthreads();
     follow_previous_kernel();

@@ -1,12 +1,16 @@
-// One query of every stretch meets all keys, exactly: mass[row][tile] is the sum of 2^logit over the tile's keys.
+// One query of every stretch meets all keys: mass[row][tile] is the sum of 2^logit over the tile's keys, where the
+// largest of every kPooledKeys neighbours stands for them all.
 #pragma once
 
 #include "mma.cuh"
 #include "random_numbers.cuh"
 #include "survey.cuh"
+#if WGMMA
+#include "wgmma.cuh"
+#endif
 
 constexpr int kSteps = QK_DIM / 32;
-static_assert(kStretch == 16 && kSampledRows == THREADS && kSampledKeys % BLOCK_N == 0);
+static_assert(kStretch == 16 && SAMPLED_ROWS % THREADS == 0 && kSampledKeys % BLOCK_N == 0 && 4 % kPooledKeys == 0);
 
 // The A fragments of two rows for this quad, and their scales.
 struct RowPair {
@@ -79,8 +83,46 @@ struct SampledKeysCopy {
 
     __device__ void finish() {
         k.finish(), logits.finish();
+#if WGMMA
+        publish_shared_memory();
+#endif
         __syncthreads();
     }
+};
+
+// The integer products of a quad's four rows with one part of a tile's keys.
+struct Products {
+    static constexpr int kKeys = WGMMA ? 64 : 16;
+    u32 of[2][kKeys / 2];
+
+#if WGMMA
+    __device__ Products(const RowPair (&rows)[2], const SampledKeys& keys, int part) {
+        const u32 k = shared_address(keys.k) / 16 + part * kKeys;
+        wgmma_fence();
+        UNROLL for (int i = 0; i < 2 * kSteps; ++i) {
+            wgmma_sampled(of[i % 2], rows[i % 2].fragments[i / 2], descriptor<BLOCK_N>(k + i / 2 * 2 * BLOCK_N), i < 2);
+        }
+        wgmma_commit();
+        wgmma_wait(of[0]), pin(of[1]);
+    }
+
+    __device__ float operator()(int row, int key) const { return int(of[row / 2][score_index(row % 2, key)]); }
+#else
+    __device__ Products(const RowPair (&rows)[2], const SampledKeys& keys, int part) {
+        UNROLL for (int i = 0; i < 16; ++i) of[i / 8][i % 8] = __float_as_uint(kMagic);
+        UNROLL for (int s = 0; s < kSteps; ++s) {
+            u32 b[4];
+            load_operand(b, keys.k, s, part);
+            UNROLL for (int i = 0; i < 4; ++i) {
+                mma_signed(of[i / 2] + i % 2 * 4, rows[i / 2].fragments[s], b + i % 2 * 2);
+            }
+        }
+    }
+
+    __device__ float operator()(int row, int key) const {
+        return __uint_as_float(of[row / 2][score_index(row % 2, key)]) - kMagic;
+    }
+#endif
 };
 
 // The mass of the quad's four rows, one in each of its threads.
@@ -88,22 +130,20 @@ __device__ inline float mass_in_tile(const RowPair (&rows)[2], const SampledKeys
     const int quarter = threadIdx.x % 4;
     float mass[4] = {}, step[4];
     UNROLL for (int r = 0; r < 4; ++r) step[r] = rows[r / 2].scale[r % 2] * keys.logits.k_scale[quarter];
-#pragma unroll 2
-    for (int block = 0; block < BLOCK_N / 16; ++block) {
-        u32 scores[2][8], b[4];
-        UNROLL for (int i = 0; i < 16; ++i) scores[i / 8][i % 8] = __float_as_uint(kMagic);
-        UNROLL for (int s = 0; s < kSteps; ++s) {
-            load_operand(b, keys.k, s, block);
-            UNROLL for (int i = 0; i < 4; ++i) {
-                mma_signed(scores[i / 2] + i % 2 * 4, rows[i / 2].fragments[s], b + i % 2 * 2);
+#pragma unroll(WGMMA ? 1 : 2)
+    for (int part = 0; part < BLOCK_N / Products::kKeys; ++part) {
+        const Products products(rows, keys, part);
+        UNROLL for (int first = 0; first < Products::kKeys / 4; first += 4) {
+            const float4 four =
+                reinterpret_cast<const float4*>(keys.logits.of_mean_query + part * Products::kKeys)[first + quarter];
+            const float of_mean_query[4] = {four.x, four.y, four.z, four.w};
+            UNROLL for (int i = 0; i < 16; i += kPooledKeys) {
+                const int r = i / 4;
+                auto logit = [&](int key) { return fmaf(products(r, first + key), step[r], of_mean_query[key]); };
+                float largest = logit(i % 4);
+                UNROLL for (int key = 1; key < kPooledKeys; ++key) largest = fmaxf(largest, logit(i % 4 + key));
+                mass[r] += fast_exp2(largest);
             }
-        }
-        const float4 four = reinterpret_cast<const float4*>(keys.logits.of_mean_query)[4 * block + quarter];
-        const float of_mean_query[4] = {four.x, four.y, four.z, four.w};
-        UNROLL for (int i = 0; i < 16; ++i) {
-            const int r = i % 4, key = i / 4;
-            const float score = __uint_as_float(scores[r / 2][score_index(r % 2, key)]) - kMagic;
-            mass[r] += fast_exp2(fmaf(score, step[r], of_mean_query[key]));
         }
     }
     auto trade = [&](float low, float high, int bit) {
@@ -112,37 +152,44 @@ __device__ inline float mass_in_tile(const RowPair (&rows)[2], const SampledKeys
     return trade(trade(mass[0], mass[1], 1), trade(mass[2], mass[3], 1), 2);
 }
 
-// One block per kSampledRows picked rows and kSampledKeys keys.
-extern "C" __global__ void __launch_bounds__(THREADS, 4)
+// One block per SAMPLED_ROWS picked rows and kSampledKeys keys.
+extern "C" __global__ void __launch_bounds__(THREADS, WGMMA ? 3 : 4)
     int8_attention_sample(const __grid_constant__ Buffers buffers, const __grid_constant__ Problem problem) {
     __shared__ SampledKeys smem[2];
-    constexpr int kTiles = kSampledKeys / BLOCK_N;
+    constexpr int kTiles = kSampledKeys / BLOCK_N, kSets = SAMPLED_ROWS / THREADS;
     const u32 stretches = query_blocks(problem) * kBlockSamples;
-    const u32 row_parts = (stretches + kSampledRows - 1) / kSampledRows;
+    const u32 row_parts = (stretches + SAMPLED_ROWS - 1) / SAMPLED_ROWS;
     const u32 key_parts = (problem.key_tiles + kTiles - 1) / kTiles;
     const u32 query_head = blockIdx.x / row_parts / key_parts, head = query_head / problem.group;
     const int first = blockIdx.x / row_parts % key_parts * kTiles, end = min(first + kTiles, problem.key_tiles);
-    const u32 quad_stretch = blockIdx.x % row_parts * kSampledRows + threadIdx.x / 32 * 32 + threadIdx.x % 32 / 4;
+    const u32 first_stretch = blockIdx.x % row_parts * SAMPLED_ROWS;
+    auto stretch_of = [&](int set, int r) {
+        return first_stretch + set * THREADS + threadIdx.x / 32 * 32 + 8 * r + threadIdx.x % 32 / 4;
+    };
 
     const KeyTile* tiles = key_tiles(buffers, problem, head);
     const TileLogits* logits = by_tile<TileLogits>(buffers, problem, problem.logits_at, head);
     SampledKeysCopy first_copy(smem[first % 2], tiles[first], logits[first]);
-    RowPair rows[2];
-    UNROLL for (int r = 0; r < 4; ++r) {
-        const u32 stretch = min(quad_stretch + 8 * r, stretches - 1);
+    RowPair rows[kSets][2];
+    UNROLL for (int i = 0; i < 4 * kSets; ++i) {
+        const u32 stretch = min(stretch_of(i / 4, i % 4), stretches - 1);
         const u32 row = in_scratch<u8>(buffers, problem.picks_at)[query_head * stretches + stretch];
-        rows[r / 2].load(r % 2, query_tiles(buffers, problem, query_head), stretch * kStretch + row);
+        rows[i / 4][i / 2 % 2].load(i % 2, query_tiles(buffers, problem, query_head), stretch * kStretch + row);
     }
     first_copy.finish();
 
-    const u32 own = quad_stretch + threadIdx.x % 4 * 8, item = query_head * query_blocks(problem) + own / kBlockSamples;
-    Masses* masses = by_tile<Masses>(buffers, problem, problem.masses_at, item);
+    Masses* masses = by_tile<Masses>(buffers, problem, problem.masses_at, query_head * query_blocks(problem));
 #pragma unroll 1
     for (int tile = first; tile < end; ++tile) {
         const int next = min(tile + 1, end - 1);
         SampledKeysCopy copy(smem[(tile + 1) % 2], tiles[next], logits[next]);
-        const float mass = mass_in_tile(rows, smem[tile % 2]);
-        if (own < stretches) masses[tile].of[own % kBlockSamples] = __float_as_uint(mass) >> 16;
+        UNROLL for (int set = 0; set < kSets; ++set) {
+            if (set && first_stretch + set * THREADS >= stretches) break;
+            const float mass = mass_in_tile(rows[set], smem[tile % 2]);
+            const u32 own = stretch_of(set, threadIdx.x % 4);
+            Masses& of_block = masses[i64(own / kBlockSamples) * problem.key_tiles + tile];
+            if (own < stretches) of_block.of[own % kBlockSamples] = __float_as_uint(mass) >> 16;
+        }
         copy.finish();
     }
 }

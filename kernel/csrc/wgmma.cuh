@@ -47,6 +47,9 @@ __device__ inline u64 descriptor(u32 address_in_16_bytes) {
     return kBetweenEightRows << 32 | (address_in_16_bytes + (kRows << 16));
 }
 
+// Before a barrier, so that bulk copies and products see what this thread wrote.
+__device__ inline void publish_shared_memory() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
@@ -84,11 +87,12 @@ __device__ inline void wgmma_wait(Accumulators& accumulators) {
 #define AB_112 "{%56,%57,%58,%59}, %60"
 #define AB_128 "{%64,%65,%66,%67}, %68"
 
-#define PV_WITH(n, shape, tail, c)                                                                  \
+// A product whose A operand is in registers.
+#define HELD_A_WITH(n, shape, tail, c)                                                              \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #n shape " {" D_##n "}, " AB_##n ", " tail ";" \
                  : OUT_##n(c)                                                                       \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
-#define PV(n, ...) PV_WITH(n, __VA_ARGS__)
+#define HELD_A(n, ...) HELD_A_WITH(n, __VA_ARGS__)
 
 // Starts 64 x 128 scores as floats; the integer products then add to their bits.
 __device__ inline void wgmma_seed(u32 (&d)[64], u64 a, u64 b) {
@@ -103,11 +107,16 @@ __device__ inline void wgmma_scores(u32 (&d)[64], u64 a, u64 b) {
                  : "l"(a), "l"(b));
 }
 
+__device__ inline void wgmma_sampled(u32 (&d)[32], const u32* a, u64 b, bool first) {
+    if (first) HELD_A(64, "k32.s32.s8.s8", "0", "=r");
+    else HELD_A(64, "k32.s32.s8.s8", "1", "+r");
+}
+
 __device__ inline void wgmma_bytes(u32 (&d)[V_DIM / 2], const u32* a, u64 b, bool first) {
-    if (first) PV(V_DIM, "k32.s32.u8.u8", "0", "=r");
-    else PV(V_DIM, "k32.s32.u8.u8", "1", "+r");
+    if (first) HELD_A(V_DIM, "k32.s32.u8.u8", "0", "=r");
+    else HELD_A(V_DIM, "k32.s32.u8.u8", "1", "+r");
 }
 
 __device__ inline void wgmma_halves(float (&d)[V_DIM / 2], const u32* a, u64 b) {
-    PV(V_DIM, "k16.f32.f16.f16", "1, 1, 1, 0", "+f");
+    HELD_A(V_DIM, "k16.f32.f16.f16", "1, 1, 1, 0", "+f");
 }

@@ -1,8 +1,8 @@
 """What leaving out a key tile would cost a block of queries. csrc/sample.cuh and csrc/needs.cuh do the same.
 
-One query of every stretch meets all keys, exactly. A tile's need is the mean square of these rows' weights in it, times
-its loudness. What only one sample saw, the samples of other blocks may have missed, so that counts for every block,
-in this tile and the two beside it.
+One query of every stretch meets all keys, and the largest of a few neighbouring logits stands for them all. A tile's
+need is the mean square of these rows' weights in it, times its loudness. What only one sample saw, the samples of other
+blocks may have missed, so that counts for every block, in this tile and the two beside it.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from ..contract.structs import (
     NEXT_BLOCK,
     NEXT_TILE,
     OUTLIER,
+    POOLED_KEYS,
     STRETCH,
     TINY,
 )
@@ -74,7 +75,8 @@ def _pick(q: Tensor, q_scale: Tensor, tiles: Tiles, random: RandomNumbers) -> Te
 
 def _shares(q: Tensor, q_scale: Tensor, data: Quantized, pooled: Pooled) -> Tensor:
     """Each row's weight in each tile. Where its total is out of range, every tile counts as all of it."""
-    weights = ((q @ data.k.T) * (q_scale * data.k_scale) + (pooled.mean_logit - MASS_SHIFT)).exp2()
+    logits = (q @ data.k.T) * (q_scale * data.k_scale) + (pooled.mean_logit - MASS_SHIFT)
+    weights = logits.unflatten(1, (-1, POOLED_KEYS)).amax(2).exp2()
     masses = F.threshold(weights, TINY, 0).unflatten(1, (len(pooled.alive), -1)).sum(2)
     masses = (masses.view(torch.int32) & -(2**16)).view(torch.float32).nan_to_num(torch.inf, torch.inf)  # as bf16
     total = masses.clamp(max=LARGEST_MASS).sum(1, keepdim=True)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from ..contract.structs import (
     MISSED_BYTES,
     SAMPLED_KEYS,
-    SAMPLED_ROWS,
     SEEN_BYTES,
     STRETCH,
     SURVEY_THREADS,
@@ -39,5 +38,5 @@ def blocks(tiles: Tiles, key_heads: int, group: int, query_blocks: int, key_tile
     return {
         "pool": key_heads * key_tiles,
         "pick": heads * samples // warps,
-        "sample": heads * ceil_div(samples, SAMPLED_ROWS) * ceil_div(key_tiles * tiles.block_n, SAMPLED_KEYS),
+        "sample": heads * ceil_div(samples, tiles.sampled_rows) * ceil_div(key_tiles * tiles.block_n, SAMPLED_KEYS),
     } | dict.fromkeys(("weigh", "spread", "draw", "order"), ceil_div(heads * query_blocks, warps))

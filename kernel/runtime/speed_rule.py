@@ -31,7 +31,7 @@ FLASH_FIRST = tuple(_ENABLED)
 # Smaller calls have too little to gain to be worth a compile and a measurement.
 _LEAST_LENGTH = 512
 _LEAST_WORK = 5e8
-# Shorter rows have few tiles to leave out, and smaller calls do not pay for three more launches.
+# Shorter rows have few tiles to leave out, and smaller calls do not pay for the survey's launches.
 _LEAST_SPARSE_KEYS = 8192
 _LEAST_SPARSE_SCORES = 1e9
 

@@ -47,7 +47,12 @@ class Variant:
     @property
     def choose(self) -> Unit:
         """Only a sparse variant has it."""
-        sizes = {"BLOCK_M": self.tiles.block_m, "TILE_LOGITS_BYTES": self.tiles.tile_logits_bytes}
+        tiles = self.tiles
+        sizes = {
+            "BLOCK_M": tiles.block_m,
+            "SAMPLED_ROWS": tiles.sampled_rows,
+            "TILE_LOGITS_BYTES": tiles.tile_logits_bytes,
+        }
         return self._unit("choose_tiles.cu", **sizes, THREADS=SURVEY_THREADS, CAUSAL=0, SPARSE=1)
 
     @property
