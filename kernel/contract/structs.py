@@ -72,6 +72,7 @@ DENSE_FROM = 0.9
 LEVELS_PER_OCTAVE = 16.0
 MOST_LEVELS = 192.0
 GOLDEN_STEP = 0x9E3779B9 - 2**32  # of a tile's random number, from one sampling step to the next
+BLOCK_STEP = 0x6A09E667  # the same from one block of queries to the next: the root of 2
 LEAST_GAIN = 2.0**-8
 GAIN_OCTAVES = 32.0
 BISECTIONS = 15

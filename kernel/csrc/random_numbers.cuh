@@ -18,12 +18,12 @@ struct RandomNumbers {
                        flat_head(problem, query_head) % (problem.kv_heads * problem.group))),
           turn(buffers.step * u32(kGoldenStep)) {}
 
-    // Uniform in [0, 1), and spread evenly over every run of tiles: each round lets a bit depend only on those below.
+    // Uniform in [0, 1), and spread evenly over runs of tiles and of blocks. A round's bits depend only on those below.
     __device__ float of_tile(u32 block, int tile) const {
-        const u32 key = mix(head_key + block);
+        const u32 key = mix(head_key);
         u32 x = __brev(tile) + key;
         UNROLL for (int round = 1; round <= 4; ++round) x ^= x * (mix(key + round) & ~1u);
-        return float((x + turn) >> 8) * 0x1p-24f;
+        return float((x + block * u32(kBlockStep) + turn) >> 8) * 0x1p-24f;
     }
 
     __device__ int row_of_stretch(u32 stretch) const {

@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..contract.structs import GOLDEN_STEP, STRETCH
+from ..contract.structs import BLOCK_STEP, GOLDEN_STEP, STRETCH
 
 _WORD = 2**32 - 1
 
@@ -22,15 +22,15 @@ class RandomNumbers:
         self._turn, self._device = step * GOLDEN_STEP & _WORD, device
 
     def of_tiles(self, blocks: int, tiles: int) -> Tensor:
-        """Uniform in [0, 1), and spread evenly over every run of tiles, so that their errors cancel."""
-        key = _mix(self._key + torch.arange(blocks, device=self._device)[:, None])
+        """Uniform in [0, 1), and spread evenly over every run of tiles and of blocks, so that their errors cancel."""
+        key = _mix(self._key)
         tile = torch.arange(tiles, device=self._device)
         x = (sum((tile >> bit & 1) << 31 - bit for bit in range(16)) + key) & _WORD
         for turn in range(1, 5):
             # An even factor lets a bit depend only on those below it. In two parts, the product fits 63 bits.
             factor = _mix(key + turn) & ~1
             x = x ^ (x * (factor & 0xFFFF) + ((x * (factor >> 16) & 0xFFFF) << 16)) & _WORD
-        return self._turned(x)
+        return self._turned(x + BLOCK_STEP * torch.arange(blocks, device=self._device)[:, None])
 
     def rows_of_stretches(self, stretches: int) -> Tensor:
         return (self._turned(_mix(~self._key + torch.arange(stretches, device=self._device))) * STRETCH).long()
