@@ -1,5 +1,7 @@
 """The policy on a card that is really full."""
 
+import gc
+
 import pytest
 import torch
 from torch.nn import functional
@@ -7,6 +9,14 @@ from torch.nn import functional
 from int8_attention.kernel.policy import Call, Declined, Policy, Settings, Site
 
 pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def own_memory():
+    """A stream has its own blocks, so the gaps that earlier tests left give no room beyond the cap."""
+    gc.collect()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        yield
 
 
 @pytest.mark.parametrize("max_error", [0, 0.1])
