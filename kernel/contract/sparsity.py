@@ -10,11 +10,11 @@ from .errors import AttentionError
 TOLERANCES = {"balanced": 0.055, "aggressive": 0.15}
 
 # A preset's tolerance halfway through a run of _STEPS steps. Errors that cancel leave room above TOLERANCES.
-_HALFWAY = {"balanced": 0.055, "aggressive": 0.19}
+_HALFWAY = {"balanced": 0.055, "aggressive": 0.18}
 _STEPS = 20
 # An error costs the picture less the later it comes, and the less of the range its step covers.
-_GROWTH = 6.0
-_WIDTH_POWER = 0.25
+_GROWTH = 4.0
+_WIDTH_POWER = 0.08
 _NARROWEST = 1 / 50
 
 
@@ -46,7 +46,7 @@ def tolerance_at(name: str | float, start: float, end: float) -> float:
         raise AttentionError(f"start is {start}; it must not be after end, {end}", "start")
     width = _STEPS * max(end - start, _NARROWEST)
     # In a run of few steps, even the last one shapes the picture.
-    growth = _GROWTH ** (max(width, 1) ** -0.5)
+    growth = _GROWTH ** (1 / max(width, 1))
     grade = growth ** ((start + end - 1) / 2) / width**_WIDTH_POWER
     if isinstance(name, str):
         return _HALFWAY[name] * grade

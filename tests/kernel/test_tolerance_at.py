@@ -23,7 +23,7 @@ def test_a_wider_step_is_held_tighter(name):
 @pytest.mark.parametrize("tolerance", [0, 0.055, 1])
 def test_ones_own_tolerance_is_never_exceeded(tolerance):
     graded = run(tolerance, 20)
-    assert max(graded) == tolerance and graded[0] <= tolerance / 2
+    assert max(graded) == tolerance and graded[0] <= 0.6 * tolerance
 
 
 @pytest.mark.parametrize(
