@@ -9,11 +9,12 @@ from .errors import AttentionError
 
 TOLERANCES = {"balanced": 0.055, "aggressive": 0.15}
 
-# A preset's tolerance halfway through a run of _STEPS steps. Errors that cancel leave room above TOLERANCES.
-_HALFWAY = {"balanced": 0.055, "aggressive": 0.18}
+# A preset's tolerance halfway through a run of _STEPS steps, and how many times it grows over that run.
+# The first steps decide what is in the video, so the looser preset has to start nearly as tight.
+_HALFWAY = {"balanced": 0.055, "aggressive": 0.14}
+_GROWTH = {"balanced": 4.0, "aggressive": 12.0}
 _STEPS = 20
-# An error costs the picture less the later it comes, and the less of the range its step covers.
-_GROWTH = 4.0
+# An error costs the picture less the less of the range its step covers.
 _WIDTH_POWER = 0.08
 _NARROWEST = 1 / 50
 
@@ -36,7 +37,7 @@ class Sparsity(NamedTuple):
 def tolerance_at(name: str | float, start: float, end: float) -> float:
     """The tolerance for a step that covers `start` to `end` of the denoising range, from 0 at pure noise to 1.
 
-    `name` is one of TOLERANCES, or a tolerance of one's own. That is tightened in the same way, but never exceeded.
+    `name` is one of TOLERANCES, or a tolerance of one's own. That is tightened early on, and never loosened.
     """
     if isinstance(name, str) and name not in TOLERANCES:
         raise AttentionError(f"name is {name!r}; it must be one of {tuple(TOLERANCES)}, or a tolerance", "name")
@@ -44,14 +45,17 @@ def tolerance_at(name: str | float, start: float, end: float) -> float:
     _check_share("end", end, "a part of the denoising range")
     if start > end:
         raise AttentionError(f"start is {start}; it must not be after end, {end}", "start")
+    if isinstance(name, str):
+        return _HALFWAY[name] * _grade(_GROWTH[name], start, end)
+    _check_share("name", name, "a preset, or a relative error")
+    return name * min(_grade(max(_GROWTH.values()), start, end), 1)
+
+
+def _grade(growth: float, start: float, end: float) -> float:
     width = _STEPS * max(end - start, _NARROWEST)
     # In a run of few steps, even the last one shapes the picture.
-    growth = _GROWTH ** (1 / max(width, 1))
-    grade = growth ** ((start + end - 1) / 2) / width**_WIDTH_POWER
-    if isinstance(name, str):
-        return _HALFWAY[name] * grade
-    _check_share("name", name, "a preset, or a relative error")
-    return name * min(grade, 1)
+    growth **= 1 / max(width, 1)
+    return growth ** ((start + end - 1) / 2) / width**_WIDTH_POWER
 
 
 def _check_share(name: str, value: float, meaning: str) -> None:

@@ -20,10 +20,15 @@ def test_a_wider_step_is_held_tighter(name):
     assert tolerance_at(name, 0.25, 0.75) < tolerance_at(name, 0.475, 0.525)
 
 
+def test_the_presets_start_closer_together_than_they_end():
+    gaps = [loose / tight for tight, loose in zip(run("balanced", 20), run("aggressive", 20), strict=True)]
+    assert 1 < gaps[0] < 2 < gaps[-1]
+
+
 @pytest.mark.parametrize("tolerance", [0, 0.055, 1])
-def test_ones_own_tolerance_is_never_exceeded(tolerance):
+def test_ones_own_tolerance_starts_tight_and_is_never_loosened(tolerance):
     graded = run(tolerance, 20)
-    assert max(graded) == tolerance and graded[0] <= 0.6 * tolerance
+    assert max(graded) == tolerance and graded[0] <= tolerance / 3
 
 
 @pytest.mark.parametrize(
