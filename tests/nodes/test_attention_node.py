@@ -93,6 +93,7 @@ def test_a_failed_run_reaches_comfyui_and_leaves_nothing_behind(comfy, wan, monk
 
     error = InterruptProcessingException() if failure == "interrupt" else RuntimeError("illegal address")
     model = patch(comfy, wan.model)
+
     # Not always none: ComfyUI undoes another test's object patch by assigning the old method.
     def own_forwards():
         return [vars(module).get("forward") for module in wan.model.model.modules()]
