@@ -4,6 +4,13 @@
 #include "random_numbers.cuh"
 #include "survey.cuh"
 
+// Of a tile whose random number is below its reach. Its mean over all random numbers is 1.
+__device__ inline float weight_of(float reach, float number) {
+    const float fade = kFade * reach, per_fade = reciprocal(fade), beyond = fmaxf(reach - 1.0f, 0.0f);
+    const float mean = reach - 0.5f * (fade + beyond * beyond * per_fade);
+    return clamp((reach - number) * per_fade, kLightest, 1.0f) * reciprocal(mean);
+}
+
 // One warp works them out, and every lane gets the same answer.
 struct Chances {
     const float* needs;
@@ -39,10 +46,11 @@ struct Chances {
         if (tolerance < kLeastTolerance || drawn() > kDenseFrom * alive) gain = infinity();
     }
 
-    __device__ float operator[](int tile) const {
+    // The tile's chance, which goes on past 1 until its weight no longer fades.
+    __device__ float reach(int tile) const {
         const float need = needs[tile];
-        const float chance = gain * (root(need) + floor + gain * (kMissedWeight * per_step * __ldg(&missed[tile].sum)));
-        return tile == best ? 1.0f : need < 0.0f ? 0.0f : fminf(chance, 1.0f);
+        const float reach = gain * (root(need) + floor + gain * (kMissedWeight * per_step * __ldg(&missed[tile].sum)));
+        return tile == best ? kFullReach : need < 0.0f ? 0.0f : fmaxf(fminf(reach, kFullReach), kLeastChance);
     }
 
 private:
@@ -57,7 +65,7 @@ private:
     __device__ float sum(Term term) const {
         float own = 0.0f;
 #pragma unroll 4
-        for (int tile = threadIdx.x % 32; tile < tiles; tile += 32) own += term(tile, (*this)[tile]);
+        for (int tile = threadIdx.x % 32; tile < tiles; tile += 32) own += term(tile, fminf(reach(tile), 1.0f));
         return lanes_sum<32>(own);
     }
 
@@ -100,11 +108,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4)
     int count = 0;
     for (int first = 0; first < problem.key_tiles; first += 32) {
         const int tile = first + lane;
-        const float chance = tile < problem.key_tiles ? chances[tile] : 0.0f;
-        // The chance is rounded before the draw, so the weight is exactly its inverse.
-        const float level = clamp(rintf(-kLevelsPerOctave * fast_log2(chance)), 0.0f, kMostLevels);
-        const float rounded = chance > 0.0f ? fast_exp2(level * (-1 / kLevelsPerOctave)) : 0.0f;
-        const bool drawn = random.of_tile(item.first_query / BLOCK_M, tile) < rounded;
+        const float reach = tile < problem.key_tiles ? chances.reach(tile) : 0.0f;
+        const float number = random.of_tile(item.first_query / BLOCK_M, tile);
+        const bool drawn = number < reach;
+        const int level = __float2int_rn(kLevelsPerOctave * fast_log2(weight_of(reach, number)));
         const u32 ballot = __ballot_sync(kWholeWarp, drawn);
         __syncwarp();  // the list overwrites needs that other lanes have read
         if (drawn) draws(buffers, problem, index)[count + __popc(ballot & (1u << lane) - 1)] = Visit(tile, level);

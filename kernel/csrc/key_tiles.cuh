@@ -24,16 +24,16 @@ struct WorkItem {
     }
 };
 
-// A key tile, and the chance with which it was drawn: 2^(-level / kLevelsPerOctave).
+// A key tile, and its weight: 2^(level / kLevelsPerOctave).
 struct Visit {
     u32 bits;
 
     Visit() = default;
-    __device__ explicit Visit(u32 tile, u32 level = 0) : bits(tile | level << 16) {}
+    __device__ explicit Visit(u32 tile, int level = 0) : bits(tile | u32(level) << 16) {}
 
     __device__ int tile() const { return SPARSE ? bits & 0xffff : bits; }
     // Adding -0 changes no float, so the compiler drops it.
-    __device__ float log_weight() const { return SPARSE ? float(bits >> 16) * (1 / kLevelsPerOctave) : -0.0f; }
+    __device__ float log_weight() const { return SPARSE ? float(int(bits) >> 16) * (1 / kLevelsPerOctave) : -0.0f; }
 };
 static_assert(kMostSparseTiles <= 1 << 16);
 

@@ -23,10 +23,11 @@ struct RandomNumbers {
         const u32 key = mix(head_key);
         u32 x = __brev(tile) + key;
         UNROLL for (int round = 1; round <= 4; ++round) x ^= x * (mix(key + round) & ~1u);
-        return float((x + block * u32(kBlockStep) + turn) >> 8) * 0x1p-24f;
+        x += block * u32(kBlockStep) + turn;
+        return float(min(x, ~x) >> 7) * 0x1p-24f;
     }
 
     __device__ int row_of_stretch(u32 stretch) const {
-        return ((mix(~head_key + stretch) + turn) >> 8) * kStretch >> 24;
+        return u64(mix(~head_key + stretch) + turn) * kStretch >> 32;
     }
 };

@@ -5,6 +5,9 @@ tiles buy the least variance, over all heads and blocks together, where p is one
 1. A tile then adds p * (1 - p) / gain^2, which is at most 1 / (2 * gain)^2. So the gain is sqrt(tiles) / (SPENDING *
 tolerance), and more for a block whose results are so small that its error would still be over the tolerance.
 
+A tile's weight fades to 0 as its random number nears its chance. Otherwise a slight difference between CFG's two
+prompts could draw it for one of them only, and guidance would multiply the whole tile. It costs some variance.
+
 A tile's missed need adds to every block's chance of it. Rows whose need is unforeseen are wrong unless their tile
 happens to be drawn, so a head with more of them than the tolerance allows goes dense.
 """
@@ -21,12 +24,15 @@ from ..contract.structs import (
     BISECTIONS,
     CHANCE_FLOOR,
     DENSE_FROM,
+    FADE,
+    FULL_REACH,
     GAIN_OCTAVES,
+    LEAST_CHANCE,
     LEAST_GAIN,
     LEAST_TOLERANCE,
     LEVELS_PER_OCTAVE,
+    LIGHTEST,
     MISSED_WEIGHT,
-    MOST_LEVELS,
     SPENDING,
 )
 from .random_numbers import RandomNumbers
@@ -35,14 +41,21 @@ from .survey import Survey
 
 def draw(survey: Survey, sparsity: Sparsity, random: RandomNumbers) -> Tensor:
     """log2 of each tile's weight, [blocks of queries, key tiles]; -inf for one that is not drawn."""
-    chance = chances(survey, sparsity.tolerance, sparsity.density)
-    # The chance is rounded before the draw, so the weight is exactly its inverse.
-    log_weight = (-LEVELS_PER_OCTAVE * chance.log2()).round().clamp(0, MOST_LEVELS) / LEVELS_PER_OCTAVE
-    drawn = (chance > 0) & (random.of_tiles(*chance.shape) < (-log_weight).exp2())
-    return log_weight.where(drawn, -torch.inf)
+    reach = reaches(survey, sparsity.tolerance, sparsity.density)
+    number = random.of_tiles(*reach.shape)
+    log_weight = (LEVELS_PER_OCTAVE * weight_of(reach, number).log2()).round() / LEVELS_PER_OCTAVE
+    return log_weight.where(number < reach, -torch.inf)
 
 
-def chances(survey: Survey, tolerance: float, density: float | None) -> Tensor:
+def weight_of(reach: Tensor, number: Tensor) -> Tensor:
+    """Of a tile whose random number is below its reach. Its mean over all random numbers is 1."""
+    fade = FADE * reach
+    mean = reach - (fade + (reach - 1).clamp(min=0).square() / fade) / 2
+    return ((reach - number) / fade).clamp(LIGHTEST, 1) / mean
+
+
+def reaches(survey: Survey, tolerance: float, density: float | None) -> Tensor:
+    """A tile's reach is its chance, which goes on past 1 until its weight no longer fades."""
     alive, needs, best = survey.needs >= 0, survey.needs.clamp(min=0), survey.needs.argmax(1, keepdim=True)
     living = alive.sum(1, keepdim=True).float()
     roots = needs.sqrt() + CHANCE_FLOOR / living
@@ -50,15 +63,15 @@ def chances(survey: Survey, tolerance: float, density: float | None) -> Tensor:
     unforeseen = survey.unforeseen * unseen / unseen.sum(1, keepdim=True).clamp(min=1)
 
     def at(gain: Tensor) -> Tensor:
-        chance = (gain * (roots + gain * MISSED_WEIGHT * survey.missed)).nan_to_num(1).clamp(max=1)
+        reach = (gain * (roots + gain * MISSED_WEIGHT * survey.missed)).nan_to_num(FULL_REACH)
         # The neediest tile is always drawn, so that no row is left without weight.
-        return chance.where(alive, 0).scatter(1, best, 1)
+        return reach.clamp(LEAST_CHANCE, FULL_REACH).where(alive, 0).scatter(1, best, FULL_REACH)
 
     def drawn(gain: Tensor) -> Tensor:
-        return at(gain).sum(1, keepdim=True)
+        return at(gain).clamp(max=1).sum(1, keepdim=True)
 
     def variance(gain: Tensor) -> Tensor:
-        chance = at(gain)
+        chance = at(gain).clamp(max=1)
         by_tile = (needs / chance + unforeseen) * (1 - chance)
         return survey.worth * by_tile.where(alive, 0).sum(1, keepdim=True)
 

@@ -30,13 +30,13 @@ class RandomNumbers:
             # An even factor lets a bit depend only on those below it. In two parts, the product fits 63 bits.
             factor = _mix(key + turn) & ~1
             x = x ^ (x * (factor & 0xFFFF) + ((x * (factor >> 16) & 0xFFFF) << 16)) & _WORD
-        return self._turned(x + BLOCK_STEP * torch.arange(blocks, device=self._device)[:, None])
+        x = x + BLOCK_STEP * torch.arange(blocks, device=self._device)[:, None] + self._turn & _WORD
+        # Folded, so that a number which wraps around makes no jump.
+        return (x.minimum(_WORD - x) >> 7).float() / 2**24
 
     def rows_of_stretches(self, stretches: int) -> Tensor:
-        return (self._turned(_mix(~self._key + torch.arange(stretches, device=self._device))) * STRETCH).long()
-
-    def _turned(self, x: Tensor) -> Tensor:
-        return ((x + self._turn & _WORD) >> 8).float() / 2**24
+        x = _mix(~self._key + torch.arange(stretches, device=self._device)) + self._turn & _WORD
+        return x * STRETCH >> 32
 
 
 def _mix(x: Tensor) -> Tensor:

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from int8_attention import kernel
+from int8_attention.kernel.reference.draw import FULL_REACH, weight_of
 from int8_attention.kernel.reference.random_numbers import RandomNumbers
 from int8_attention.kernel.runtime import launch, plan
 
@@ -93,6 +94,22 @@ def test_like_inputs_get_like_noise(engine):
     near = (q + 0.03 * engine.noise(*q.shape)).bfloat16()
     first, second = (engine.sparse(x, k, v, density=0.25) - oracle(x, k, v) for x in (q, near))
     assert (first - second).norm() < 0.4 * first.norm()
+
+
+@drawing_engines
+def test_slightly_other_chances_move_the_result_only_slightly(engine):
+    # Whole tiles that came and went would move it by over twice this limit.
+    q, k, v = engine.video(1, 2, TOKENS, 64)
+    q, k, v = q[:, :, :1536].half() / 2, k.half(), v.half()
+    first, second, dense = (engine.sparse(q, k, v, density=share).float() for share in (0.3, 0.303, 1))
+    assert 0 < (first - second).norm() < 0.1 * (first - dense).norm()
+
+
+def test_a_weight_has_the_mean_1_at_every_reach():
+    reach, number = torch.linspace(0.01, FULL_REACH, 50)[:, None], (torch.arange(20_000) + 0.5) / 20_000
+    weights = weight_of(reach, number).where(number < reach, 0)
+    torch.testing.assert_close(weights.mean(1), torch.ones(50), rtol=0, atol=1e-3)
+    torch.testing.assert_close(weights[-1], torch.ones_like(number))
 
 
 @drawing_engines
