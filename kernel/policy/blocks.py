@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 
 from torch import nn
 
@@ -14,7 +13,9 @@ ATTENTION = re.compile(r"att(entio)?n", re.IGNORECASE)
 # they share.
 UNNUMBERED = re.compile(r"^token_refiner|encoder|tokenizer|connector|adapter|vace_|siglip_|ref_image_|^visual\.")
 # Models declare their lists in another order than they run them. The first pattern that fits gives a list's turn.
-TURNS = {r"context_|txt|text_": 0, r"refiner": 1, r"^up_blocks": 3, r"": 2}
+TURNS = {r"context_|txt|text_": 0, r"refiner": 1, r"^mid_block": 3, r"^up_blocks": 4, r"": 2}
+# Each member of these lists runs after the one that has its index in the spatial list beside it.
+TEMPORAL = frozenset(("temp_attentions", "motion_modules", "temporal_transformer_blocks"))
 # The Python modules, ComfyUI's and then diffusers', of the families whose joint attention has the prompt last.
 TEXT_LAST = re.compile(
     r"ldm\.(ernie|genmo|hidream|joyimage|lens|seedvr)\."
@@ -29,7 +30,7 @@ def puts_text_last(network: nn.Module) -> bool:
 def find_blocks(network: nn.Module) -> list[str]:
     """The module names of the blocks, in the order that they run. A block's number is its place in this list."""
     network, turns = uncompiled(network), TURNS
-    names = list(_blocks(network, ""))
+    names = _blocks(network, "")
     if hasattr(network, "content_mode_blocks"):  # ComfyUI's Flux 3 runs its text blocks before sampling
         names = [name for name in names if not name.startswith("txt_")]
     if "transformer_z_image" in type(network).__module__:  # diffusers', unlike ComfyUI's
@@ -46,16 +47,23 @@ def uncompiled(module: nn.Module) -> nn.Module:
     return getattr(module, "_orig_mod", module)
 
 
-def _blocks(module: nn.Module, name: str, in_list: bool = False) -> Iterator[str]:
+def _blocks(module: nn.Module, name: str, in_list: bool = False) -> list[str]:
     holds_blocks = isinstance(module, LISTS) and (in_list or bool(BLOCK_LIST.search(name)))
-    for key, child in uncompiled(module).named_children():
-        path = f"{name}.{key}" if name else key
-        if UNNUMBERED.search(path):
+    children, prefix, found = dict(uncompiled(module).named_children()), name and f"{name}.", []
+    for key, child in children.items():
+        if UNNUMBERED.search(path := prefix + key):
             continue
         if not holds_blocks or _is_stage(child):
-            yield from _blocks(child, path, holds_blocks)
+            found += _blocks(child, path, holds_blocks)
         elif any(map(_attends, child.modules())):
-            yield path
+            found.append(path)
+    if not TEMPORAL.isdisjoint(children):
+        found.sort(key=lambda path: _index_then_time(*path.removeprefix(prefix).split(".")))
+    return found
+
+
+def _index_then_time(list_name: str, index: str = "", *_: str) -> tuple[int, str, bool]:
+    return len(index), index, list_name in TEMPORAL
 
 
 def _is_stage(module: nn.Module) -> bool:

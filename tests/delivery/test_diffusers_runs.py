@@ -1,12 +1,9 @@
-"""Steps, runs and block numbers in diffusers, and what an enabled model still allows."""
+"""Steps and runs in diffusers, and what an enabled model still allows."""
 
 import copy
 import functools
 import gc
-import importlib
-import inspect
 import io
-import re
 import weakref
 
 import pytest
@@ -22,7 +19,7 @@ from tiny_pipelines import HEADS, sample
 from int8_attention import kernel
 from int8_attention.kernel import diffusers as int8
 from int8_attention.kernel.calls import sdpa
-from int8_attention.kernel.policy import Policy, engine, find_blocks, rules
+from int8_attention.kernel.policy import Policy, engine, rules
 
 REFERENCE = {"engine": "reference", "max_error": 0}
 QUARTERS = [(step, (step / 4, (step + 1) / 4)) for step in range(4)]
@@ -251,58 +248,3 @@ def test_an_enabled_model_is_captured_and_replayed(wan):
     latent.normal_()
     graph.replay()
     assert torch.equal(replayed, step()[0]) and (patch.int8_calls, patch.declined) == (6, {})
-
-
-def running_order(network, run):
-    numbered, ran = find_blocks(network), []
-    for name in numbered:
-        network.get_submodule(name).register_forward_pre_hook(lambda *_, name=name: ran.append(name))
-    with torch.no_grad():
-        run()
-    return numbered, ran
-
-
-@pytest.mark.parametrize("name", ["flux", "sana", "qwen_image", "ltx", "hunyuan_video", "sdxl"])
-def test_blocks_are_numbered_in_running_order(name):
-    pipeline = getattr(tiny_pipelines, name)()
-    numbered, ran = running_order(pipeline.components.get("transformer") or pipeline.unet, lambda: sample(pipeline, 1))
-    assert numbered == ran != []
-
-
-def test_every_transformers_lists_of_blocks_are_in_the_order_of_its_forward(request):
-    """By where `forward` first names each list, since most of these models have no tiny pipeline."""
-    if not request.config.getoption("release"):
-        pytest.skip("a sweep, for --release")
-    checked = 0
-    for name, kind in vars(importlib.import_module("diffusers.models.transformers")).items():
-        if not (inspect.isclass(kind) and issubclass(kind, diffusers.ModelMixin)):
-            continue
-        defaults = {key: each.default for key, each in inspect.signature(kind.__init__).parameters.items()}
-        depths = [key for key, n in defaults.items() if re.search("(layers|blocks)$", key) and type(n) is int and n > 2]
-        try:
-            with torch.device("meta"):
-                blocks = find_blocks(kind(**dict.fromkeys(depths, 2)))
-        except (TypeError, ValueError):  # its defaults make no model
-            continue
-        source = inspect.getsource(inspect.unwrap(kind.forward))
-        places = [source.find(f"self.{block.split('.')[0]}") for block in blocks]
-        assert places == sorted(places), name
-        checked += len(set(places)) > 1
-    assert checked > 20
-
-
-def test_z_image_runs_its_noise_refiner_first():
-    sizes = {"dim": 64, "n_heads": 2, "n_kv_heads": 2, "cap_feat_dim": 16, "axes_dims": [8, 12, 12]}
-    model = diffusers.ZImageTransformer2DModel(n_layers=1, n_refiner_layers=1, **sizes).eval()
-    numbered, ran = running_order(model, lambda: model([torch.randn(16, 1, 8, 8)], torch.ones(1), [torch.randn(8, 16)]))
-    assert numbered == ran == ["noise_refiner.0", "context_refiner.0", "layers.0"]
-
-
-def test_flux_3_keeps_its_blocks_in_lists_by_mode():
-    with torch.device("meta"):
-        model = diffusers.Flux3Transformer2DModel(num_layers=1, num_single_layers=1)
-    by_mode = ["mode_blocks.image.0", "mode_blocks.image_cond.0"]
-    assert find_blocks(model) == ["txt_mode_blocks.0", *by_mode, "single_transformer_blocks.0"]
-    as_in_comfyui = torch.nn.Module()
-    as_in_comfyui.content_mode_blocks, as_in_comfyui.txt_mode_blocks = model.mode_blocks, model.txt_mode_blocks
-    assert find_blocks(as_in_comfyui) == [f"content_{name}" for name in by_mode]
