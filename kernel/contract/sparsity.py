@@ -9,11 +9,13 @@ from .errors import AttentionError
 
 TOLERANCES = {"balanced": 0.055, "aggressive": 0.15}
 
-# A preset's tolerance halfway through a run of _STEPS steps, and how many times it grows over that run.
+# A preset's tolerance halfway through a run of _STEPS steps, and the power of the run's progress that it follows.
 # The first steps decide what is in the video, so the looser preset has to start nearly as tight.
-_HALFWAY = {"balanced": 0.055, "aggressive": 0.14}
-_GROWTH = {"balanced": 4.0, "aggressive": 12.0}
+_HALFWAY = {"balanced": 0.058, "aggressive": 0.17}
+_POWER = {"balanced": 0.4, "aggressive": 0.75}
 _STEPS = 20
+# As a share of one's own tolerance. That may have been chosen for runs that began with dense steps.
+_OWN_HALFWAY = 0.8
 # An error costs the picture less the less of the range its step covers.
 _WIDTH_POWER = 0.08
 _NARROWEST = 1 / 50
@@ -46,16 +48,15 @@ def tolerance_at(name: str | float, start: float, end: float) -> float:
     if start > end:
         raise AttentionError(f"start is {start}; it must not be after end, {end}", "start")
     if isinstance(name, str):
-        return _HALFWAY[name] * _grade(_GROWTH[name], start, end)
+        return _HALFWAY[name] * _grade(_POWER[name], start, end)
     _check_share("name", name, "a preset, or a relative error")
-    return name * min(_grade(max(_GROWTH.values()), start, end), 1)
+    return name * min(_OWN_HALFWAY * _grade(max(_POWER.values()), start, end), 1)
 
 
-def _grade(growth: float, start: float, end: float) -> float:
+def _grade(power: float, start: float, end: float) -> float:
     width = _STEPS * max(end - start, _NARROWEST)
     # In a run of few steps, even the last one shapes the picture.
-    growth **= 1 / max(width, 1)
-    return growth ** ((start + end - 1) / 2) / width**_WIDTH_POWER
+    return (start + end) ** (power / max(width, 1)) / width**_WIDTH_POWER
 
 
 def _check_share(name: str, value: float, meaning: str) -> None:

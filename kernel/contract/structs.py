@@ -75,7 +75,9 @@ FULL_REACH = 1 / (1 - FADE)
 LEVELS_PER_OCTAVE = 1024.0  # of a weight
 LIGHTEST = 2.0**-12  # so that a level fits 16 bits
 GOLDEN_STEP = 0x9E3779B9 - 2**32  # of a tile's random number, from one sampling step to the next
-BLOCK_STEP = 0x6A09E667  # the same from one block of queries to the next: the root of 2
+# The same from one block of queries to the next. Each head adds its own part of a sixteenth: any one step falls into
+# rhythm with some size of frame, and then repeats its errors in every frame.
+BLOCK_STEP = 0x5C28F5C2
 LEAST_GAIN = 2.0**-8
 GAIN_OCTAVES = 32.0
 BISECTIONS = 15

@@ -23,7 +23,7 @@ struct RandomNumbers {
         const u32 key = mix(head_key);
         u32 x = __brev(tile) + key;
         UNROLL for (int round = 1; round <= 4; ++round) x ^= x * (mix(key + round) & ~1u);
-        x += block * u32(kBlockStep) + turn;
+        x += block * (kBlockStep + (mix(key) >> 4)) + turn;
         return float(min(x, ~x) >> 7) * 0x1p-24f;
     }
 

@@ -30,7 +30,8 @@ class RandomNumbers:
             # An even factor lets a bit depend only on those below it. In two parts, the product fits 63 bits.
             factor = _mix(key + turn) & ~1
             x = x ^ (x * (factor & 0xFFFF) + ((x * (factor >> 16) & 0xFFFF) << 16)) & _WORD
-        x = x + BLOCK_STEP * torch.arange(blocks, device=self._device)[:, None] + self._turn & _WORD
+        block = torch.arange(blocks, device=self._device)[:, None]
+        x = x + block * (BLOCK_STEP + (_mix(key) >> 4)) + self._turn & _WORD
         # Folded, so that a number which wraps around makes no jump.
         return (x.minimum(_WORD - x) >> 7).float() / 2**24
 

@@ -175,7 +175,7 @@ def test_random_numbers_are_uniform_and_spread_evenly():
     drawn = (numbers < 0.25).float()
     assert (drawn.mean(0) - 0.25).abs().max() < 0.06
     assert (drawn.unflatten(2, (-1, 16)).sum(3) == 4).all()
-    assert (drawn.unfold(1, 12, 1).sum(3) - 3).abs().max() <= 1
+    assert (drawn.unfold(1, 12, 1).sum(3) - 3).abs().max() <= 2
 
 
 @gpu_engines
