@@ -11,13 +11,13 @@ TOLERANCES = {"balanced": 0.055, "aggressive": 0.15}
 
 # A preset's tolerance halfway through a run of _STEPS steps, and the power of the run's progress that it follows.
 # The first steps decide what is in the video, so the looser preset has to start nearly as tight.
-_HALFWAY = {"balanced": 0.058, "aggressive": 0.17}
+_HALFWAY = {"balanced": 0.062, "aggressive": 0.18}
 _POWER = {"balanced": 0.4, "aggressive": 0.75}
 _STEPS = 20
 # As a share of one's own tolerance. That may have been chosen for runs that began with dense steps.
 _OWN_HALFWAY = 0.8
 # An error costs the picture less the less of the range its step covers.
-_WIDTH_POWER = 0.08
+_WIDTH_POWER = 0.15
 _NARROWEST = 1 / 50
 
 
