@@ -150,6 +150,19 @@ def test_a_video_in_chunks_has_steps_and_one_summary(steps):
     assert steps == 4 * QUARTERS
 
 
+def test_each_stage_of_a_pyramid_has_its_own_steps(steps):
+    network = diffusers.HeliosTransformer3DModel(
+        **HEADS, text_dim=32, freq_dim=32, ffn_dim=32, num_layers=1, rope_dim=(24, 20, 20)
+    )
+    vae = diffusers.AutoencoderKLWan(base_dim=2, dim_mult=[1, 1, 1, 1], num_res_blocks=1).eval()
+    scheduler = diffusers.HeliosDMDScheduler(gamma=0.3)  # the default's noise has a singular covariance
+    pipeline = diffusers.HeliosPyramidPipeline(None, None, vae, scheduler, network.eval(), is_distilled=True)
+    int8.enable(pipeline, **REFERENCE, sparsity="balanced")
+    sizes = {"height": 64, "width": 64, "num_frames": 33, "guidance_scale": 1.0, "output_type": "latent"}
+    pipeline(prompt_embeds=torch.randn(1, 8, 32), pyramid_num_inference_steps_list=[2, 2, 2], **sizes)
+    assert steps == 3 * [(0, (0, 0.5)), (1, (0.5, 1))]
+
+
 def test_a_chunk_that_starts_with_finished_frames_starts_at_step_0(steps):
     network = diffusers.SkyReelsV2Transformer3DModel(**HEADS, text_dim=32, freq_dim=32, ffn_dim=32, num_layers=1)
     vae = diffusers.AutoencoderKLWan(base_dim=2, dim_mult=[1, 1, 1, 1], num_res_blocks=1).eval()

@@ -14,6 +14,7 @@ from int8_attention.kernel.policy.takeover import SdpaTakeover
 
 SLOWER = "stock attention is faster at this size"
 KEY_MASK = torch.ones(1, 40, dtype=torch.bool)
+LAST_STEP = Site(0, span=(0.95, 1))  # where a tolerance of one's own applies in full
 
 
 def make_call(keys=40, dim=32, dtype=torch.bfloat16, device="cpu", **more):
@@ -153,15 +154,15 @@ def test_a_call_is_sparse_only_where_it_can_be_and_gains(site, call, expected):
 def test_the_guard_allows_a_sparse_call_its_tolerance_and_no_more(monkeypatch, settings, errors, density, ends_at):
     run, call = policy(min_tokens=1, **settings), make_call(keys=128)
     draw_with(monkeypatch, lambda tolerance: errors, density)
-    run.attend(Site(0), call)
-    assert run.choose(Site(0), call).tolerance == pytest.approx(ends_at)
+    run.attend(LAST_STEP, call)
+    assert run.choose(LAST_STEP, call).tolerance == pytest.approx(ends_at)
 
 
 def test_a_tightened_layer_is_held_to_the_users_tolerance(monkeypatch):
     run, call = policy(min_tokens=1, tolerance=0.1), make_call(keys=128)
     draw_with(monkeypatch, lambda tolerance: (3 * tolerance,) * 2, 0.3)
-    assert error_of(run.attend(Site(0), call), call) == pytest.approx(0.15, abs=0.005)
-    assert run.choose(Site(0), call).tolerance == pytest.approx(0.05)
+    assert error_of(run.attend(LAST_STEP, call), call) == pytest.approx(0.15, abs=0.005)
+    assert run.choose(LAST_STEP, call).tolerance == pytest.approx(0.05)
 
 
 def test_a_buffer_gets_the_log_sum_exp():
