@@ -136,12 +136,9 @@ def test_a_loop_that_calls_forward_itself_goes_by_the_schedulers_count_or_is_tol
 
 
 def test_a_video_in_chunks_has_steps_and_one_summary(steps):
-    network = diffusers.HeliosTransformer3DModel(
-        **HEADS, text_dim=32, freq_dim=32, ffn_dim=32, num_layers=1, rope_dim=(24, 20, 20)
-    )
-    vae = diffusers.AutoencoderKLWan(base_dim=2, dim_mult=[1, 1, 1, 1], num_res_blocks=1).eval()
+    network, vae = tiny_pipelines.helios_transformer(), tiny_pipelines.wan_vae()
     scheduler = diffusers.HeliosScheduler(stages=1, stage_range=[0, 1])
-    pipeline = diffusers.HeliosPipeline(None, None, vae, scheduler, network.eval())
+    pipeline = diffusers.HeliosPipeline(None, None, vae, scheduler, network)
     patch = int8.enable(pipeline, **REFERENCE, end_percent=0.25)
     sizes = {"height": 64, "width": 64, "num_frames": 66, "guidance_scale": 1.0, "output_type": "latent"}
     for _ in range(2):
@@ -151,12 +148,9 @@ def test_a_video_in_chunks_has_steps_and_one_summary(steps):
 
 
 def test_each_stage_of_a_pyramid_has_its_own_steps(steps):
-    network = diffusers.HeliosTransformer3DModel(
-        **HEADS, text_dim=32, freq_dim=32, ffn_dim=32, num_layers=1, rope_dim=(24, 20, 20)
-    )
-    vae = diffusers.AutoencoderKLWan(base_dim=2, dim_mult=[1, 1, 1, 1], num_res_blocks=1).eval()
+    network, vae = tiny_pipelines.helios_transformer(), tiny_pipelines.wan_vae()
     scheduler = diffusers.HeliosDMDScheduler(gamma=0.3)  # the default's noise has a singular covariance
-    pipeline = diffusers.HeliosPyramidPipeline(None, None, vae, scheduler, network.eval(), is_distilled=True)
+    pipeline = diffusers.HeliosPyramidPipeline(None, None, vae, scheduler, network, is_distilled=True)
     int8.enable(pipeline, **REFERENCE, sparsity="balanced")
     sizes = {"height": 64, "width": 64, "num_frames": 33, "guidance_scale": 1.0, "output_type": "latent"}
     pipeline(prompt_embeds=torch.randn(1, 8, 32), pyramid_num_inference_steps_list=[2, 2, 2], **sizes)
@@ -165,7 +159,7 @@ def test_each_stage_of_a_pyramid_has_its_own_steps(steps):
 
 def test_a_chunk_that_starts_with_finished_frames_starts_at_step_0(steps):
     network = diffusers.SkyReelsV2Transformer3DModel(**HEADS, text_dim=32, freq_dim=32, ffn_dim=32, num_layers=1)
-    vae = diffusers.AutoencoderKLWan(base_dim=2, dim_mult=[1, 1, 1, 1], num_res_blocks=1).eval()
+    vae = tiny_pipelines.wan_vae()
     scheduler = diffusers.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=8)
     pipeline = diffusers.SkyReelsV2DiffusionForcingPipeline(None, None, network.eval(), vae, scheduler)
     patch = int8.enable(pipeline, **REFERENCE, end_percent=0.25)

@@ -75,6 +75,15 @@ def wan_transformer(layers=1):
     return diffusers.WanTransformer3DModel(**HEADS, text_dim=32, freq_dim=32, ffn_dim=32, num_layers=layers).eval()
 
 
+def helios_transformer():
+    sizes = {"text_dim": 32, "freq_dim": 32, "ffn_dim": 32, "rope_dim": (24, 20, 20)}
+    return diffusers.HeliosTransformer3DModel(**HEADS, **sizes, num_layers=1).eval()
+
+
+def wan_vae():
+    return diffusers.AutoencoderKLWan(base_dim=2, dim_mult=[1, 1, 1, 1], num_res_blocks=1).eval()
+
+
 def qwen_image():
     torch.manual_seed(0)
     transformer = diffusers.QwenImageTransformer2DModel(

@@ -22,7 +22,7 @@ def test_a_wider_step_is_held_tighter(name):
 
 def test_the_presets_start_closer_together_than_they_end():
     gaps = [loose / tight for tight, loose in zip(run("balanced", 20), run("aggressive", 20), strict=True)]
-    assert 1 < gaps[0] < gaps[-1]
+    assert 1 < gaps[0] < 2 < gaps[-1]
 
 
 @pytest.mark.parametrize("tolerance", [0, 0.055, 1])
