@@ -31,7 +31,7 @@ def sparse_attention(
     step: int = 0,
     text_last: bool = False,
 ) -> Any:
-    """`attention` on a random choice of key tiles, each weighted by the inverse of its chance.
+    """`attention` on a random choice of key tiles, each weighted to make up for those left out.
 
     It runs dense with a mask that differs between queries, with a head dim over 128, and past 8,192 key tiles.
 

@@ -11,6 +11,14 @@ __device__ inline float weight_of(float reach, float number) {
     return clamp((reach - number) * per_fade, kLightest, 1.0f) * reciprocal(mean);
 }
 
+// Of weight_of over all random numbers, with 0 where the tile is not drawn.
+__device__ inline float weight_variance(float reach) {
+    const float beyond = fmaxf(reach - 1.0f, 0.0f) * reciprocal(kFade * reach);
+    const float mean = 1.0f - kFade / 2 * (1.0f + beyond * beyond);
+    const float square = 1.0f - kFade / 3 * (2.0f + beyond * beyond * beyond);
+    return reach < kFullReach ? square * reciprocal(reach * mean * mean) - 1.0f : 0.0f;
+}
+
 // One warp works them out, and every lane gets the same answer.
 struct Chances {
     const float* needs;
@@ -65,18 +73,18 @@ private:
     __device__ float sum(Term term) const {
         float own = 0.0f;
 #pragma unroll 4
-        for (int tile = threadIdx.x % 32; tile < tiles; tile += 32) own += term(tile, fminf(reach(tile), 1.0f));
+        for (int tile = threadIdx.x % 32; tile < tiles; tile += 32) own += term(tile, reach(tile));
         return lanes_sum<32>(own);
     }
 
     __device__ float drawn() const {
-        return sum([](int, float chance) { return chance; });
+        return sum([](int, float reach) { return fminf(reach, 1.0f); });
     }
 
     __device__ float variance(float unforeseen) const {
-        return sum([&](int tile, float chance) {
+        return sum([&](int tile, float reach) {
             if (needs[tile] < 0.0f) return 0.0f;
-            return (needs[tile] * reciprocal(chance) + is_unseen(tile) * unforeseen) * (1.0f - chance);
+            return needs[tile] * weight_variance(reach) + is_unseen(tile) * unforeseen * fmaxf(1.0f - reach, 0.0f);
         });
     }
 

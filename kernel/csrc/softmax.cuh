@@ -8,7 +8,7 @@
 // share       a quarter's or key's V scale over its tile's. It goes into the weight, so PV needs one scale a tile
 // ratio       a tile's V scale over the head's largest
 // reference   a recent maximum of the row's logits, which keeps its sums in range
-// log_weight  log2 of the inverse of the chance with which a sparse call drew the tile
+// log_weight  log2 of the weight that a sparse call's draw gave the tile
 #pragma once
 
 #include "masking.cuh"

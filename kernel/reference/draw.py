@@ -6,7 +6,8 @@ tiles buy the least variance, over all heads and blocks together, where p is one
 tolerance), and more for a block whose results are so small that its error would still be over the tolerance.
 
 A tile's weight fades to 0 as its random number nears its chance. Otherwise a slight difference between CFG's two
-prompts could draw it for one of them only, and guidance would multiply the whole tile. It costs some variance.
+prompts could draw it for one of them only, and guidance would multiply the whole tile. That adds variance, even at a
+chance of 1, which a block's error has to count.
 
 A tile's missed need adds to every block's chance of it. Rows whose need is unforeseen are wrong unless their tile
 happens to be drawn, so a head with more of them than the tolerance allows goes dense.
@@ -54,6 +55,13 @@ def weight_of(reach: Tensor, number: Tensor) -> Tensor:
     return ((reach - number) / fade).clamp(LIGHTEST, 1) / mean
 
 
+def weight_variance(reach: Tensor) -> Tensor:
+    """Of `weight_of` over all random numbers, with 0 where the tile is not drawn."""
+    beyond = ((reach - 1) / (FADE * reach)).clamp(min=0)  # the share of the fade that no number gets to
+    mean, square = 1 - FADE * (1 + beyond**2) / 2, 1 - FADE * (2 + beyond**3) / 3  # before scaling, over the reach
+    return (square / (reach * mean**2) - 1).where(reach < FULL_REACH, 0)
+
+
 def reaches(survey: Survey, tolerance: float, density: float | None) -> Tensor:
     """A tile's reach is its chance, which goes on past 1 until its weight no longer fades."""
     alive, needs, best = survey.needs >= 0, survey.needs.clamp(min=0), survey.needs.argmax(1, keepdim=True)
@@ -71,8 +79,8 @@ def reaches(survey: Survey, tolerance: float, density: float | None) -> Tensor:
         return at(gain).clamp(max=1).sum(1, keepdim=True)
 
     def variance(gain: Tensor) -> Tensor:
-        chance = at(gain).clamp(max=1)
-        by_tile = (needs / chance + unforeseen) * (1 - chance)
+        reach = at(gain)
+        by_tile = needs * weight_variance(reach) + unforeseen * (1 - reach).clamp(min=0)
         return survey.worth * by_tile.where(alive, 0).sum(1, keepdim=True)
 
     if density is not None:

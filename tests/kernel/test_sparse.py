@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from int8_attention import kernel
-from int8_attention.kernel.reference.draw import FULL_REACH, weight_of
+from int8_attention.kernel.reference.draw import FULL_REACH, weight_of, weight_variance
 from int8_attention.kernel.reference.random_numbers import RandomNumbers
 from int8_attention.kernel.runtime import launch, plan
 
@@ -105,10 +105,11 @@ def test_slightly_other_chances_move_the_result_only_slightly(engine):
     assert 0 < (first - second).norm() < 0.1 * (first - dense).norm()
 
 
-def test_a_weight_has_the_mean_1_at_every_reach():
+def test_a_weight_has_the_mean_1_and_the_counted_variance_at_every_reach():
     reach, number = torch.linspace(0.01, FULL_REACH, 50)[:, None], (torch.arange(20_000) + 0.5) / 20_000
     weights = weight_of(reach, number).where(number < reach, 0)
     torch.testing.assert_close(weights.mean(1), torch.ones(50), rtol=0, atol=1e-3)
+    torch.testing.assert_close(weights.var(1), weight_variance(reach[:, 0]), rtol=1e-3, atol=1e-5)
     torch.testing.assert_close(weights[-1], torch.ones_like(number))
 
 

@@ -116,3 +116,16 @@ def test_a_head_whose_rows_cannot_be_foreseen_goes_dense(engine, tolerance):
     q, k, v = engine.inputs(1, 1, 1024, TOKENS, 128)
     q = 2 * k[:, :, engine.noise(TOKENS).argsort()[:1024]]
     assert engine.sparse(q, k, v, tolerance=tolerance, return_density=True)[1] == 1
+
+
+@drawing_engines
+@pytest.mark.parametrize("sought", [TOKENS // 2, TOKENS * 3 // 4])
+@pytest.mark.parametrize("tolerance", [0.08, 0.15, 0.3])
+def test_the_tolerance_holds_where_rows_need_a_whole_region_evenly(engine, tolerance, sought):
+    # All its tiles then have a chance near 1, where the fade is most of the variance.
+    q, k, v = engine.inputs(1, 1, 512, TOKENS, 64)
+    q, k = 0.3 * q, 0.3 * k
+    q[..., 0], k[..., 0] = 8, 0
+    k[:, :, :sought, 0] = 12
+    out, density = engine.sparse(q, k, v, tolerance=tolerance, return_density=True)
+    assert worst_head(out, engine(q, k, v)) < tolerance and density < 0.85
