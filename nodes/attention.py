@@ -111,7 +111,7 @@ class Int8Attention(io.ComfyNode):
                         "sparse_tolerance",
                         default=0.0,
                         tooltip="The error that skipping may add to a call, by an estimate (relative L2; 0.05 is 5%). "
-                        "Early steps get less. 0 uses the value of the sparsity setting.",
+                        "Early steps and short runs get less. 0 uses the value of the sparsity setting.",
                         **fraction,
                     )
                 ),

@@ -10,7 +10,7 @@ from .errors import AttentionError
 TOLERANCES = {"balanced": 0.055, "aggressive": 0.15}
 
 # A preset's tolerance halfway through a run of _STEPS steps, and the power of the run's progress that it follows.
-# The first steps decide what is in the video, so the looser preset has to start nearly as tight.
+# The first steps decide what is in the video, so the looser preset has to start about as tight.
 _HALFWAY = {"balanced": 0.062, "aggressive": 0.18}
 _POWER = {"balanced": 0.4, "aggressive": 0.75}
 _STEPS = 20
@@ -39,7 +39,7 @@ class Sparsity(NamedTuple):
 def tolerance_at(name: str | float, start: float, end: float) -> float:
     """The tolerance for a step that covers `start` to `end` of the denoising range, from 0 at pure noise to 1.
 
-    `name` is one of TOLERANCES, or a tolerance of one's own. That is tightened early on, and never loosened.
+    `name` is one of TOLERANCES, or one's own tolerance, which applies in full only late in a run of many steps.
     """
     if isinstance(name, str) and name not in TOLERANCES:
         raise AttentionError(f"name is {name!r}; it must be one of {tuple(TOLERANCES)}, or a tolerance", "name")

@@ -16,7 +16,7 @@ def test_a_preset_loosens_from_step_to_step_and_stays_a_valid_tolerance(name, st
 
 
 @pytest.mark.parametrize("name", TOLERANCES)
-def test_a_wider_step_is_held_tighter(name):
+def test_halfway_a_wider_step_is_held_tighter(name):
     assert tolerance_at(name, 0.25, 0.75) < tolerance_at(name, 0.475, 0.525)
 
 
