@@ -14,6 +14,7 @@ ATTENTION = re.compile(r"att(entio)?n", re.IGNORECASE)
 UNNUMBERED = re.compile(r"^token_refiner|encoder|tokenizer|connector|adapter|vace_|siglip_|ref_image_|^visual\.")
 # Models declare their lists in another order than they run them. The first pattern that fits gives a list's turn.
 TURNS = {r"context_|txt|text_": 0, r"refiner": 1, r"^mid_block": 3, r"^up_blocks": 4, r"": 2}
+NOISE_FIRST = re.compile(r"transformer_z_image|ldm\.triposplat\.")  # the Python modules of those that differ
 # Each member of these lists runs after the one that has its index in the spatial list beside it.
 TEMPORAL = frozenset(("temp_attentions", "motion_modules", "temporal_transformer_blocks"))
 # The Python modules, ComfyUI's and then diffusers', of the families whose joint attention has the prompt last.
@@ -33,7 +34,7 @@ def find_blocks(network: nn.Module) -> list[str]:
     names = _blocks(network, "")
     if hasattr(network, "content_mode_blocks"):  # ComfyUI's Flux 3 runs its text blocks before sampling
         names = [name for name in names if not name.startswith("txt_")]
-    if "transformer_z_image" in type(network).__module__:  # diffusers', unlike ComfyUI's
+    if NOISE_FIRST.search(type(network).__module__):
         turns = {r"noise_": -1, **TURNS}
     return sorted(names, key=lambda name: next(turns[turn] for turn in turns if re.search(turn, name)))
 
@@ -62,8 +63,8 @@ def _blocks(module: nn.Module, name: str, in_list: bool = False) -> list[str]:
     return found
 
 
-def _index_then_time(list_name: str, index: str = "", *_: str) -> tuple[int, str, bool]:
-    return len(index), index, list_name in TEMPORAL
+def _index_then_time(list_name: str, index: str = "", *_: str) -> tuple[int, bool]:
+    return int(index) if index.isdigit() else -1, list_name in TEMPORAL
 
 
 def _is_stage(module: nn.Module) -> bool:
@@ -72,4 +73,5 @@ def _is_stage(module: nn.Module) -> bool:
 
 
 def _attends(module: nn.Module) -> bool:
-    return bool(ATTENTION.search(type(module).__name__)) or not vars(module).keys().isdisjoint(("heads", "num_heads"))
+    kind, has_heads = type(module).__name__, not vars(module).keys().isdisjoint(("heads", "num_heads"))
+    return bool(ATTENTION.search(kind)) or (has_heads and "Rotary" not in kind)

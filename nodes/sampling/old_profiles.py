@@ -1,7 +1,8 @@
-"""Fits a profile of release 0.1 to a model's blocks.
+"""Fits an earlier release's profile to a model's blocks.
 
-That release gave a number to each self-attention call of a model that does not label its blocks. So LTX-2's video and
+Release 0.1 gave a number to each self-attention call of a model that does not label its blocks. So LTX-2's video and
 audio halves had one each, as had the two attentions in SD3.5 Medium's first blocks, and the optional refiners.
+Release 0.2 numbered TripoSplat's rotary embeddings too.
 """
 
 import itertools
@@ -14,6 +15,7 @@ from ..schedules.profile import Level, Profile
 
 # The optional refiner that runs after each of these.
 OPTIONAL_REFINERS = {"context_refiner": "siglip_refiner", "noise_refiner": "ref_image_refiner"}
+TRIPOSPLAT = ("context_repo_layers", "context_refiner", "noise_refiner", "noise_repo_layers", "repo_layers", "blocks")
 
 
 def renumbered(profile: Profile, network: nn.Module, blocks: list[str]) -> tuple[Profile, list[str]]:
@@ -24,9 +26,12 @@ def renumbered(profile: Profile, network: nn.Module, blocks: list[str]) -> tuple
     counts = [_self_attentions(network, name) for name in blocks]
     if sum(counts) != entries and entries % len(blocks) == 0:
         counts = [entries // len(blocks)] * len(blocks)
-    if sum(counts) == entries:
+    with_rotary = [f"{name}.{i}" for name in TRIPOSPLAT for i in range(len(getattr(network, name, None) or ()))]
+    warnings = []
+    if hasattr(network, "repo_layers") and len(with_rotary) == entries:
+        parts = [range(place, place + 1) for place in map(with_rotary.index, blocks)]
+    elif sum(counts) == entries:
         parts = [range(*ends) for ends in itertools.pairwise(itertools.accumulate(counts, initial=0))]
-        warnings = []
     else:
         parts = [range(entries)] * len(blocks)
         warnings = [

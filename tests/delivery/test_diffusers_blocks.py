@@ -92,9 +92,11 @@ def test_every_transformers_lists_of_blocks_are_in_the_order_of_its_forward(requ
         with torch.device("meta"):
             blocks = find_blocks(kind(**dict.fromkeys(depths, 2) | NO_DEFAULT.get(name, {})))
         source = inspect.getsource(inspect.unwrap(kind.forward))
-        places = [source.find(f"self.{block.split('.')[0]}") for block in blocks]
-        assert places == sorted(places), name
-        checked += len(set(places)) > 1
+        lists = [block.split(".")[0] for block in blocks]
+        if len(set(lists)) > 1:
+            places = [source.index(f"self.{each}") for each in lists]
+            assert places == sorted(places), name
+            checked += 1
     assert checked > 20
 
 

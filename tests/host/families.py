@@ -116,6 +116,9 @@ FAMILIES = {
         "Anima", dict(image_model="anima", max_img_h=240, max_img_w=240, max_frames=128, in_channels=16,
                       out_channels=16, patch_spatial=2, patch_temporal=1, model_channels=256, num_blocks=4,
                       num_heads=2, crossattn_emb_channels=64, pos_emb_cls="rope3d", use_adaln_lora=True), FRAME),
+    "triposplat": family(
+        "TripoSplat", dict(image_model="triposplat", q_token_length=96, model_channels=128, cond_channels=64,
+                           num_blocks=2), [(1, 96, 16), (1, 1, 5)]),
 }
 # fmt: on
 

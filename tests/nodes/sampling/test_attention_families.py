@@ -47,6 +47,7 @@ CALLS = {
     "seedvr2": {"blocks": [1, 1]},
     "ernie": {"layers": [1] * 4},
     "anima": WAN,
+    "triposplat": {"noise_refiner": [1, 1], "context_refiner": [1, 1], "blocks": [1, 1]},
 }
 IMAGE_KEY_CALLS = {"wan21_i2v": 4, "wan_animate": 5, "wan_animate2": 8}
 
@@ -68,15 +69,17 @@ def blocks_of_calls(comfy, monkeypatch):
 def test_a_family_is_covered_and_its_blocks_are_its_modules(comfy, blocks_of_calls, name):
     work, calls = families.workload(name), [count for counts in CALLS[name].values() for count in counts]
     plain = stock(work, steps=1)
-    latent, summary = sample(comfy, work, {"steps": 1})
+    # All of TripoSplat's calls ask for exact attention.
+    run = functools.partial(sample, comfy, work, {"steps": 1}, include_exact_calls=name == "triposplat")
+    latent, summary = run()
     expected = [block for block, count in enumerate(calls) for _ in range(count)]
     assert blocks_of_calls == expected
     asks = IMAGE_KEY_CALLS.get(name, 0)
     assert (summary["int8_calls"], routes(summary).get(ASKS, 0)) == (len(expected) - asks, asks), summary["text"]
     assert 0 < distance(latent, plain) < 0.05 and summary["share_is_known"], summary["notes"]
 
-    assert routes(sample(comfy, work, {"steps": 1}, exact_blocks="-1")[1])[EXACT] == calls[-1]
-    latent, summary = sample(comfy, work, {"steps": 1}, exact_blocks="0--1")
+    assert routes(run(exact_blocks="-1")[1])[EXACT] == calls[-1]
+    latent, summary = run(exact_blocks="0--1")
     names = [f"{holder}.{index}" for holder, counts in CALLS[name].items() for index in range(len(counts))]
     assert [block["name"] for block in summary["blocks"]] == names and torch.equal(latent, plain)
 
@@ -158,10 +161,10 @@ def test_a_model_that_uses_the_hook_meets_the_takeover_in_one_block_once(comfy):
 
 
 def released_profile(comfy, work, precisions, scales=None, errors=None):
-    """A profile as release 0.1 stored it."""
+    """A profile in format 1, with the entries that an earlier release gave it."""
     level = {"sigma": 1.0, "precisions": precisions, "scales": scales or [1.0] * len(precisions)}
     level["errors"] = errors or [0.01] * len(precisions)
-    model = {"ltx2": ("LTXAV", 6, 128), "sd35_medium": ("SD3", 3, 192)}[work]
+    model = {"ltx2": ("LTXAV", 6, 128), "sd35_medium": ("SD3", 3, 192), "triposplat": ("TripoSplat", 12, 128)}[work]
     stored = {"format": "int8-attention-profile", "version": 1, "error_budget": 0.03, "levels": [level]}
     stored["model"] = dict(zip(("family", "blocks", "width"), model, strict=True))
     return {"schedule": comfy.run("Int8Schedule", scales=json.dumps(stored))[0], "timestep_scales": True}
@@ -196,6 +199,13 @@ def test_a_released_sd35_profile_had_an_entry_for_each_second_attention(comfy, s
     widgets = released_profile(comfy, "sd35_medium", ["fast", "accurate", "fast", "stock"])
     sample(comfy, tiny("sd35_medium"), {"steps": 1}, **widgets)
     assert [least for least, _ in sites.values()] == ["accurate", "fast", "stock"]
+
+
+def test_a_released_triposplat_profile_had_entries_for_its_rotary_embeddings(comfy, sites):
+    scales = [1, 1, 0.7, 0.75, 0.6, 0.65, 1, 1, 1, 1, 0.8, 0.85]
+    widgets = released_profile(comfy, "triposplat", ["fast"] * 12, scales)
+    sample(comfy, tiny("triposplat"), {"steps": 1}, include_exact_calls=True, **widgets)
+    assert [scale for _, scale in sites.values()] == [0.6, 0.65, 0.7, 0.75, 0.8, 0.85]
 
 
 def test_entries_that_cannot_be_placed_err_on_the_exact_side(comfy, sites):
