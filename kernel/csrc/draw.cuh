@@ -4,19 +4,22 @@
 #include "random_numbers.cuh"
 #include "survey.cuh"
 
+// The mean over all random numbers of a weight that fades from 1 to 0.
+__device__ inline float faded_chance(float reach) {
+    const float fade = kFade * reach, beyond = fmaxf(reach - 1.0f, 0.0f);
+    return reach - 0.5f * (fade + beyond * beyond * reciprocal(fade));
+}
+
 // Of a tile whose random number is below its reach. Its mean over all random numbers is 1.
 __device__ inline float weight_of(float reach, float number) {
-    const float fade = kFade * reach, per_fade = reciprocal(fade), beyond = fmaxf(reach - 1.0f, 0.0f);
-    const float mean = reach - 0.5f * (fade + beyond * beyond * per_fade);
-    return clamp((reach - number) * per_fade, kLightest, 1.0f) * reciprocal(mean);
+    return clamp((reach - number) * reciprocal(kFade * reach), kLightest, 1.0f) * reciprocal(faded_chance(reach));
 }
 
 // Of weight_of over all random numbers, with 0 where the tile is not drawn.
 __device__ inline float weight_variance(float reach) {
-    const float beyond = fmaxf(reach - 1.0f, 0.0f) * reciprocal(kFade * reach);
-    const float mean = 1.0f - kFade / 2 * (1.0f + beyond * beyond);
-    const float square = 1.0f - kFade / 3 * (2.0f + beyond * beyond * beyond);
-    return reach < kFullReach ? square * reciprocal(reach * mean * mean) - 1.0f : 0.0f;
+    const float fade = kFade * reach, beyond = fmaxf(reach - 1.0f, 0.0f) * reciprocal(fade);
+    const float mean = faded_chance(reach), mean_square = reach - fade * (1.0f / 3) * (2.0f + beyond * beyond * beyond);
+    return reach < kFullReach ? mean_square * reciprocal(mean * mean) - 1.0f : 0.0f;
 }
 
 // One warp works them out, and every lane gets the same answer.

@@ -50,16 +50,21 @@ def draw(survey: Survey, sparsity: Sparsity, random: RandomNumbers) -> Tensor:
 
 def weight_of(reach: Tensor, number: Tensor) -> Tensor:
     """Of a tile whose random number is below its reach. Its mean over all random numbers is 1."""
-    fade = FADE * reach
-    mean = reach - (fade + (reach - 1).clamp(min=0).square() / fade) / 2
-    return ((reach - number) / fade).clamp(LIGHTEST, 1) / mean
+    return ((reach - number) / (FADE * reach)).clamp(LIGHTEST, 1) / _faded_chance(reach)
 
 
 def weight_variance(reach: Tensor) -> Tensor:
     """Of `weight_of` over all random numbers, with 0 where the tile is not drawn."""
-    beyond = ((reach - 1) / (FADE * reach)).clamp(min=0)  # the share of the fade that no number gets to
-    mean, square = 1 - FADE * (1 + beyond**2) / 2, 1 - FADE * (2 + beyond**3) / 3  # before scaling, over the reach
-    return (square / (reach * mean**2) - 1).where(reach < FULL_REACH, 0)
+    fade = FADE * reach
+    beyond = (reach - 1).clamp(min=0) / fade  # the share of the fade that no number gets to
+    mean_square = reach - fade * (2 + beyond**3) / 3
+    return (mean_square / _faded_chance(reach).square() - 1).where(reach < FULL_REACH, 0)
+
+
+def _faded_chance(reach: Tensor) -> Tensor:
+    """The mean over all random numbers of a weight that fades from 1 to 0."""
+    fade = FADE * reach
+    return reach - (fade + (reach - 1).clamp(min=0).square() / fade) / 2
 
 
 def reaches(survey: Survey, tolerance: float, density: float | None) -> Tensor:
