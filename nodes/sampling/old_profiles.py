@@ -23,16 +23,8 @@ def renumbered(profile: Profile, network: nn.Module, blocks: list[str]) -> tuple
     entries = len(profile.levels[0].scales)
     if entries == len(blocks) or not blocks:
         return profile, []
-    counts = [_self_attentions(network, name) for name in blocks]
-    if sum(counts) != entries and entries % len(blocks) == 0:
-        counts = [entries // len(blocks)] * len(blocks)
-    with_rotary = [f"{name}.{i}" for name in TRIPOSPLAT for i in range(len(getattr(network, name, None) or ()))]
-    warnings = []
-    if hasattr(network, "repo_layers") and len(with_rotary) == entries:
-        parts = [range(place, place + 1) for place in map(with_rotary.index, blocks)]
-    elif sum(counts) == entries:
-        parts = [range(*ends) for ends in itertools.pairwise(itertools.accumulate(counts, initial=0))]
-    else:
+    parts, warnings = _entries_of_blocks(network, blocks, entries), []
+    if parts is None:
         parts = [range(entries)] * len(blocks)
         warnings = [
             f"The profile has {entries} entries for this model's {len(blocks)} blocks, so every block gets the most "
@@ -41,6 +33,19 @@ def renumbered(profile: Profile, network: nn.Module, blocks: list[str]) -> tuple
     return replace(
         profile, levels=tuple(_merged(level, parts, profile.error_budget) for level in profile.levels)
     ), warnings
+
+
+def _entries_of_blocks(network: nn.Module, blocks: list[str], entries: int) -> list[range] | None:
+    if hasattr(network, "repo_layers"):
+        numbered = [f"{name}.{i}" for name in TRIPOSPLAT for i in range(len(getattr(network, name)))]
+        if len(numbered) == entries:
+            return [range(place, place + 1) for place in map(numbered.index, blocks)]
+    counts = [_self_attentions(network, name) for name in blocks]
+    if sum(counts) != entries:
+        if entries % len(blocks):
+            return None
+        counts = [entries // len(blocks)] * len(blocks)
+    return [range(*ends) for ends in itertools.pairwise(itertools.accumulate(counts, initial=0))]
 
 
 def _self_attentions(network: nn.Module, name: str) -> int:
