@@ -1,8 +1,7 @@
-"""Fits an earlier release's profile to a model's blocks.
+"""Fits a profile of release 0.1 to a model's blocks.
 
-Release 0.1 gave a number to each self-attention call of a model that does not label its blocks. So LTX-2's video and
+That release gave a number to each self-attention call of a model that does not label its blocks. So LTX-2's video and
 audio halves had one each, as had the two attentions in SD3.5 Medium's first blocks, and the optional refiners.
-Release 0.2 numbered TripoSplat's rotary embeddings too.
 """
 
 import itertools
@@ -15,7 +14,6 @@ from ..schedules.profile import Level, Profile
 
 # The optional refiner that runs after each of these.
 OPTIONAL_REFINERS = {"context_refiner": "siglip_refiner", "noise_refiner": "ref_image_refiner"}
-TRIPOSPLAT = ("context_repo_layers", "context_refiner", "noise_refiner", "noise_repo_layers", "repo_layers", "blocks")
 
 
 def renumbered(profile: Profile, network: nn.Module, blocks: list[str]) -> tuple[Profile, list[str]]:
@@ -23,8 +21,13 @@ def renumbered(profile: Profile, network: nn.Module, blocks: list[str]) -> tuple
     entries = len(profile.levels[0].scales)
     if entries == len(blocks) or not blocks:
         return profile, []
-    parts, warnings = _entries_of_blocks(network, blocks, entries), []
-    if parts is None:
+    counts = [_self_attentions(network, name) for name in blocks]
+    if sum(counts) != entries and entries % len(blocks) == 0:
+        counts = [entries // len(blocks)] * len(blocks)
+    if sum(counts) == entries:
+        parts = [range(*ends) for ends in itertools.pairwise(itertools.accumulate(counts, initial=0))]
+        warnings = []
+    else:
         parts = [range(entries)] * len(blocks)
         warnings = [
             f"The profile has {entries} entries for this model's {len(blocks)} blocks, so every block gets the most "
@@ -33,19 +36,6 @@ def renumbered(profile: Profile, network: nn.Module, blocks: list[str]) -> tuple
     return replace(
         profile, levels=tuple(_merged(level, parts, profile.error_budget) for level in profile.levels)
     ), warnings
-
-
-def _entries_of_blocks(network: nn.Module, blocks: list[str], entries: int) -> list[range] | None:
-    if hasattr(network, "repo_layers"):
-        numbered = [f"{name}.{i}" for name in TRIPOSPLAT for i in range(len(getattr(network, name)))]
-        if len(numbered) == entries:
-            return [range(place, place + 1) for place in map(numbered.index, blocks)]
-    counts = [_self_attentions(network, name) for name in blocks]
-    if sum(counts) != entries:
-        if entries % len(blocks):
-            return None
-        counts = [entries // len(blocks)] * len(blocks)
-    return [range(*ends) for ends in itertools.pairwise(itertools.accumulate(counts, initial=0))]
 
 
 def _self_attentions(network: nn.Module, name: str) -> int:

@@ -161,10 +161,10 @@ def test_a_model_that_uses_the_hook_meets_the_takeover_in_one_block_once(comfy):
 
 
 def released_profile(comfy, work, precisions, scales=None, errors=None):
-    """A profile in format 1, with the entries that an earlier release gave it."""
+    """A profile as release 0.1 stored it."""
     level = {"sigma": 1.0, "precisions": precisions, "scales": scales or [1.0] * len(precisions)}
     level["errors"] = errors or [0.01] * len(precisions)
-    model = {"ltx2": ("LTXAV", 6, 128), "sd35_medium": ("SD3", 3, 192), "triposplat": ("TripoSplat", 12, 128)}[work]
+    model = {"ltx2": ("LTXAV", 6, 128), "sd35_medium": ("SD3", 3, 192)}[work]
     stored = {"format": "int8-attention-profile", "version": 1, "error_budget": 0.03, "levels": [level]}
     stored["model"] = dict(zip(("family", "blocks", "width"), model, strict=True))
     return {"schedule": comfy.run("Int8Schedule", scales=json.dumps(stored))[0], "timestep_scales": True}
@@ -199,13 +199,6 @@ def test_a_released_sd35_profile_had_an_entry_for_each_second_attention(comfy, s
     widgets = released_profile(comfy, "sd35_medium", ["fast", "accurate", "fast", "stock"])
     sample(comfy, tiny("sd35_medium"), {"steps": 1}, **widgets)
     assert [least for least, _ in sites.values()] == ["accurate", "fast", "stock"]
-
-
-def test_a_released_triposplat_profile_had_entries_for_its_rotary_embeddings(comfy, sites):
-    scales = [1, 1, 0.7, 0.75, 0.6, 0.65, 1, 1, 1, 1, 0.8, 0.85]
-    widgets = released_profile(comfy, "triposplat", ["fast"] * 12, scales)
-    sample(comfy, tiny("triposplat"), {"steps": 1}, include_exact_calls=True, **widgets)
-    assert [scale for _, scale in sites.values()] == [0.6, 0.65, 0.7, 0.75, 0.8, 0.85]
 
 
 def test_entries_that_cannot_be_placed_err_on_the_exact_side(comfy, sites):
