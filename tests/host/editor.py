@@ -123,6 +123,11 @@ class Editor:
         self.page.mouse.click(x, y)  # sets down the node that follows the pointer
         return self.page.evaluate("app.graph.nodes.at(-1).id")
 
+    def wait_until_drawn(self):
+        """Before the canvas has drawn a node, its panel lies across the page, and the pointer cannot find it."""
+        frame = self.page.evaluate("app.canvas.setDirty(true, true), app.canvas.frame")
+        self.page.wait_for_function("frame => app.canvas.frame > frame + 1", arg=frame)
+
     def drag_corner(self, node, right, down):
         if self.vue:
             box = self.page.locator(f".lg-node[data-node-id='{node}']").bounding_box().values()

@@ -337,6 +337,7 @@ def test_a_panel_follows_size_and_theme_and_text_stays_text(editor):
     expect(panel.get_by_text(MARKUP)).to_have_count(7)
     expect(panel.locator("img, b")).to_have_count(0)
 
+    editor.wait_until_drawn()
     before = panel.bounding_box()
     editor.drag_corner(node, 80, 120)
     editor.page.wait_for_function(

@@ -121,7 +121,8 @@ def test_calibration_shows_its_map_and_its_file_and_does_not_repeat_itself(edito
 def test_the_verdict_is_in_view_on_a_laptop(editor, name):
     editor.page.set_viewport_size({"width": 1366, "height": 768})
     editor.load(WORKFLOWS[name], name)
-    editor.page.wait_for_timeout(400)  # time for the panel to move away
+    editor.page.wait_for_timeout(400)  # time for the editor to fit the view after all
+    editor.wait_until_drawn()
     expect(editor.panel("int8_report")).to_be_in_viewport(ratio=0.99)
     editor.page.set_viewport_size({"width": 1600, "height": 900})
 
