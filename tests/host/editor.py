@@ -113,14 +113,17 @@ class Editor:
         )
 
     def add_by_search(self, words, x, y):
-        self.page.mouse.dblclick(x, y, delay=20)
+        self.page.mouse.move(x, y)
+        self.command("Workspace.SearchBox.Toggle")  # a busy machine can make two clicks of a double click
         self.page.get_by_role("dialog").get_by_role("combobox").first.fill(words)
         expect(self.page.get_by_role("option").first).to_contain_text(words)
         before = self.page.evaluate("app.graph.nodes.length")
         self.page.keyboard.press("Enter")
         self.page.wait_for_function(f"app.graph.nodes.length > {before}")
         expect(self.page.get_by_role("dialog")).to_have_count(0)
+        self.wait_until_drawn()
         self.page.mouse.click(x, y)  # sets down the node that follows the pointer
+        assert self.page.evaluate("app.canvas.state.ghostNodeId") is None, "the node still follows the pointer"
         return self.page.evaluate("app.graph.nodes.at(-1).id")
 
     def wait_until_drawn(self):

@@ -57,7 +57,7 @@ def window(browser, request):
         pytest.skip("the other two pairings of front end and renderer run with --release")
     server = request.getfixturevalue("server" if "pinned" in request.param else "newer_server")
     server.request("/settings", switch.settings(Engine="reference"))
-    window = Editor(browser, server, vue="vue" in request.param, height=900)
+    window = Editor(browser, server, vue="vue" in request.param)
     window.name = request.param
     yield window
     window.context.close()
@@ -67,6 +67,7 @@ def window(browser, request):
 @pytest.fixture
 def editor(window):
     window.tab = f"tab{next(TABS)}"
+    window.page.set_viewport_size({"width": 1600, "height": 900})  # the test before may have ended on a smaller one
     window.clear(window.tab)
     window.errors.clear()
     yield window

@@ -99,7 +99,8 @@ def test_a_result_stays_with_its_workflow_through_tabs_undo_cache_and_reload(edi
         editor.set(graph.sampler, steps=6)
         editor.remember()
         with held(editor):
-            editor.page.wait_for_timeout(800)  # the editor saves its draft after a pause
+            # The editor saves its draft after 512 ms. A timer of the same page cannot overtake that one.
+            editor.page.evaluate("new Promise((done) => setTimeout(done, 800))")
             editor.open()
             expect_labels(editor, "Running", ["steps"])
             expect_labels(editor, "Running, earlier result", ["summary", "int8_report"])
@@ -380,4 +381,3 @@ def test_the_template_browser_lists_each_and_opens_it_readably(editor):
     editor.page.wait_for_timeout(500)  # time for the editor to fit the view after all
     assert editor.page.evaluate("app.canvas.ds.scale") == pytest.approx(0.8)
     assert "int8_template" not in editor.export()[0]["extra"]
-    editor.page.set_viewport_size({"width": 1600, "height": 900})

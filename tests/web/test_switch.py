@@ -124,6 +124,8 @@ def test_a_bypassed_node_wins_and_a_sampler_out_of_reach_is_announced(editor):
         sampler = editor.add("StandInPipeSampler", 1200, 2000, pipe=(pipe, 0), family="wan_t2v")
         editor.add("SaveLatent", 1600, 2000, samples=(sampler, 0))
     set_switch(editor, True)
-    editor.run()
+    editor.start()
+    # In the tab, and in a toast, which may be gone by the run's end.
+    expect(editor.page.get_by_text(f"left sampler #{sampler} alone").nth(1)).to_be_attached()
+    assert editor.finish()[0] == "execution_success"
     expect(editor.sidebar).to_contain_text(f"own INT8 Attention (#{own}) is bypassed or muted")
-    expect(editor.page.get_by_text(f"left sampler #{sampler} alone").nth(1)).to_be_attached()  # the tab, and a toast

@@ -91,6 +91,7 @@ def test_the_card_check_runs_as_it_is_and_its_result_is_not_saved(editor):
     panel = editor.panel("int8_benchmark")
     expect(panel.locator("header.int8-warning")).to_contain_text("INT8 cannot run here")
     expect(panel).not_to_contain_text("PASS")
+    editor.wait_until_drawn()
     assert panel.get_by_role("button", name="Copy as Markdown").bounding_box()["y"] < 600  # on a laptop's screen
     assert editor.copied(panel, "Copy as Markdown").startswith("# INT8 Attention card report")
     assert editor.save("saved-card")["nodes"][1]["widgets_values"] == ["common", "bf16", 40, "", False]
@@ -124,7 +125,6 @@ def test_the_verdict_is_in_view_on_a_laptop(editor, name):
     editor.page.wait_for_timeout(400)  # time for the editor to fit the view after all
     editor.wait_until_drawn()
     expect(editor.panel("int8_report")).to_be_in_viewport(ratio=0.99)
-    editor.page.set_viewport_size({"width": 1600, "height": 900})
 
 
 def test_every_node_has_a_help_page_without_tables(editor, server):
