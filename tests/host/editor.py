@@ -24,14 +24,13 @@ def launch(playwright):
 
 
 class Editor:
-    def __init__(self, browser, server, vue=False, theme="dark", width=1600, height=1000, scale=1):
+    def __init__(self, browser, server, vue=False):
         self.server = server
         self.vue = vue
-        settings = {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False, "Comfy.ColorPalette": theme}
+        settings = {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False, "Comfy.ColorPalette": "dark"}
         server.request("/settings", settings | {"Comfy.VueNodes.Enabled": vue, "LiteGraph.Canvas.MaximumFps": 10})
         self.context = browser.new_context(
-            viewport={"width": width, "height": height},
-            device_scale_factor=scale,
+            viewport={"width": 1600, "height": 1000},
             permissions=["clipboard-read", "clipboard-write"],
             reduced_motion="reduce",
         )
